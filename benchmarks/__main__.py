@@ -1,0 +1,54 @@
+"""Times torch_ragged against its peers: ``python -m benchmarks [pattern]``."""
+
+import argparse
+import multiprocessing
+import os
+import re
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from . import copying, harness, report, sparse
+
+
+def measure(index: int, device: str, backward: bool, compiled: bool, thp: bool) -> report.Result:
+    """Runs in a process of its own, since huge-page advice can outlive a tensor and speed up the next case."""
+    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(thp))  # torch reads it at the first allocation
+    warnings.simplefilter("ignore")
+    return harness.measure(CASES[index], device, backward, compiled)
+
+
+def in_new_process(*arguments: object) -> report.Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for 'operator: case'")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--forward", action="store_true", help="skip the backward passes")
+    parser.add_argument("--thp", action="store_true", help="also time with torch's own huge pages")
+    parser.add_argument("--compiled", action="store_true", help="also time through torch.compile")
+    parser.add_argument("--output", type=Path, help="write the tables to this Markdown file")
+    options = parser.parse_args()
+
+    chosen = [(i, case) for i, case in enumerate(CASES) if re.search(options.pattern, f"{case.family}: {case.name}")]
+    results = []
+    print(report.table(report.HEADER, []))
+    for done, (index, case) in enumerate(chosen, 1):
+        for backward in [False, True] if case.trains and not options.forward else [False]:
+            compiled = options.compiled and case.compiles
+            result = in_new_process(index, options.device, backward, compiled, False)
+            if options.thp and not backward:
+                result["thp"] = in_new_process(index, options.device, False, False, True)
+            results.append(result)
+            print(report.case_row(result), f"{done}/{len(chosen)}", flush=True)
+    print(f"\n{report.summary(results)}")
+    if options.output:
+        cases = report.table(report.HEADER, [report.case_row(result) for result in results])
+        options.output.write_text(f"{report.summary(results)}\n\n{cases}\n")
+
+
+CASES = [*copying.cases(), *sparse.cases()]
+main()

@@ -1,0 +1,115 @@
+"""Times the contenders of one case, in turns, on the same inputs."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], Any]
+ROUND_SECONDS = 0.004
+ROUNDS = 15
+
+
+@dataclass
+class Contest:
+    """Ways to compute one result."""
+
+    ours: dict[str, Call]
+    peers: dict[str, Call]
+    trains: list[Tensor] = field(default_factory=list)  # the inputs whose gradient is timed
+    plain: Callable[[Tensor], Tensor] = lambda result: result  # brings results to one form, outside the timing
+    moved_bytes: int | None = None  # for the limit; by default, those of the result
+    tolerance: float | None = None
+
+
+@dataclass
+class Case:
+    family: str
+    name: str
+    build: Callable[[str, bool], Contest]  # from the device, and whether the inputs need gradients
+    trains: bool = True
+    compiles: bool = True
+
+
+def first_tensor(result: Any) -> Tensor:
+    return result if isinstance(result, Tensor) else first_tensor(result[0])
+
+
+def backward_call(forward: Call, inputs: list[Tensor]) -> Call:
+    output = first_tensor(forward())
+    grad = output.detach().clone()
+    return lambda: torch.autograd.grad(output, inputs, grad, retain_graph=True)
+
+
+def seconds_per_call(call: Call, repeats: int, device: str) -> float:
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def take_turns(calls: dict[str, Call], device: str) -> dict[str, float]:
+    """The median over the rounds. A call that takes long gets fewer rounds."""
+    first = {name: seconds_per_call(call, 1, device) for name, call in calls.items()}
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(ROUNDS):
+        for name, call in calls.items():
+            if turn * first[name] > 0.4 and (turn >= 3 or first[name] > 1):
+                continue
+            last = times[name][-1] if turn else first[name]
+            if last < ROUND_SECONDS:
+                call()  # undoes what the contender before did to the caches
+            times[name].append(seconds_per_call(call, max(1, int(ROUND_SECONDS / last)), device))
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def agreeing(contest: Contest, backward: bool, notes: list[str]) -> Iterator[tuple[str, Call]]:
+    """The contenders whose result equals our first one. Only a peer may drop out."""
+    expected = None
+    for name, call in (contest.ours | contest.peers).items():
+        try:
+            timed = backward_call(call, contest.trains) if backward else call
+            result = first_tensor(timed())
+            result = result.to_dense() if backward else contest.plain(result)
+            expected = result if expected is None else expected
+            close = {} if contest.tolerance is None else {"atol": contest.tolerance * expected.abs().max().item(), "rtol": 0}
+            if not torch.equal(result, expected):
+                torch.testing.assert_close(result, expected, **close)
+        except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+            if name in contest.ours:
+                raise
+            notes.append(f"{name} {'differs' if isinstance(error, AssertionError) else 'fails'}")
+        else:
+            yield name, timed
+
+
+def measure(case: Case, device: str, backward: bool, compiled: bool) -> dict[str, Any]:
+    torch.manual_seed(0)
+    contest = case.build(device, backward)
+    if compiled:
+        torch._functorch.config.donated_buffer = False  # the backward pass runs many times
+        contest.ours["compiled"] = torch.compile(contest.ours["python"], fullgraph=True)
+    notes: list[str] = []
+    calls = dict(agreeing(contest, backward, notes))
+    result = first_tensor(calls["python"]())
+    size = contest.moved_bytes or result.nbytes
+    source = torch.ones(size, dtype=torch.uint8, device=device)
+    target = source.clone()
+    times = take_turns(calls | {"limit": lambda: target.copy_(source)}, device)
+    return {
+        "family": case.family,
+        "case": case.name,
+        "backward": backward,
+        "bytes": size,
+        "limit": times["limit"],
+        "ours": {name: times[name] for name in contest.ours},
+        "peers": {name: times[name] for name in contest.peers if name in times},
+        "notes": notes,
+    }

@@ -1,0 +1,78 @@
+"""Turns measurements into Markdown tables."""
+
+import statistics
+from typing import Any
+
+Result = dict[str, Any]
+
+TARGETS = {
+    "nested_tensor": 2,
+    "to_padded": 4,
+    "from_padded": 2,
+    "pack, unsorted": 10,
+    "pack, sorted": 3,
+    "pad_packed": 3,
+    "constant_pad_nd": 2,
+    "cat": 2,
+    "sparse_mul": 3,
+}
+FLOOR, ALLOWANCE_SECONDS = 0.95, 3e-6
+HEADER = ["Operator", "Case", "Python", "torch.ops", "Compiled", "Fastest peer", "Ratio", "With THP", "Plain copy"]
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds * 1e3:,.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
+def ratio(result: Result | None) -> float | None:
+    return min(result["peers"].values()) / result["ours"]["python"] if result and result["peers"] else None
+
+
+def times(factor: float | None) -> str:
+    return "" if factor is None else f"{factor:.2f}x"
+
+
+def loses(result: Result) -> bool:
+    factor = ratio(result)
+    return factor is not None and factor < FLOOR and result["ours"]["python"] * (1 - factor) > ALLOWANCE_SECONDS
+
+
+def table_row(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def table(header: list[str], rows: list[str]) -> str:
+    return "\n".join([table_row(header), "|---" * len(header) + "|", *rows])
+
+
+def case_row(result: Result) -> str:
+    peers = result["peers"]
+    best = min(peers, key=peers.get, default=None)
+    return table_row(
+        [
+            result["family"],
+            result["case"] + (", backward" if result["backward"] else ""),
+            *(duration(result["ours"].get(name)) for name in ("python", "torch.ops", "compiled")),
+            f"{duration(peers[best])} ({best})" if best else "; ".join(result["notes"]),
+            times(ratio(result)) + (" **loses**" if loses(result) else ""),
+            times(ratio(result.get("thp"))),
+            duration(result["limit"]),
+        ]
+    )
+
+
+def mean_ratio(results: list[Result | None]) -> str:
+    ratios = [factor for factor in map(ratio, results) if factor]
+    return times(statistics.geometric_mean(ratios) if ratios else None)
+
+
+def summary(results: list[Result]) -> str:
+    rows = []
+    for family in dict.fromkeys(result["family"] for result in results):
+        own = [result for result in results if result["family"] == family]
+        forward, backward = ([result for result in own if result["backward"] == way] for way in (False, True))
+        means = map(mean_ratio, (forward, backward, [result.get("thp") for result in forward]))
+        rows.append(table_row([family, f"{TARGETS.get(family, 2)}x", *means, f"{sum(map(loses, own))} of {len(own)}"]))
+    return table(["Operator", "Target", "Forward", "Backward", "Forward with THP", "Cases that lose"], rows)

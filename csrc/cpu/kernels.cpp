@@ -1,0 +1,17 @@
+#include "cpu/kernels.h"
+
+#include <ATen/Parallel.h>
+
+namespace ragged::cpu {
+
+void in_parallel(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body) {
+  if (count < 2 * grain) return body(0, count);
+  at::parallel_for(0, count, grain, body);
+}
+
+const Kernels& kernels() {
+  static const Kernels table{copy_kernels(), sparse_kernels()};
+  return table;
+}
+
+}  // namespace ragged::cpu

@@ -1,0 +1,17 @@
+// The parts of the CPU's kernel table, and how they split work.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "core/kernels.h"
+
+namespace ragged::cpu {
+
+CopyKernels copy_kernels();
+SparseKernels sparse_kernels();
+
+// Calls `body(begin, end)` on one share of [0, count) per thread, of at least `grain` each. It takes a function_ref
+// so that at::parallel_for is compiled once.
+void in_parallel(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body);
+
+}  // namespace ragged::cpu

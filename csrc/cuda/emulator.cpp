@@ -1,0 +1,4 @@
+// The CUDA sources, compiled for the host so that they are tested where there is no GPU. See launch.h.
+#include "cuda/copy.cu"
+#include "cuda/kernels.cu"
+#include "cuda/sparse.cu"

@@ -1,0 +1,10 @@
+#include "cuda/launch.h"
+
+namespace ragged::RAGGED_GRID {
+
+const Kernels& kernels() {
+  static const Kernels table{copy_kernels(), sparse_kernels()};
+  return table;
+}
+
+}  // namespace ragged::RAGGED_GRID

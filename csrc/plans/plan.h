@@ -1,0 +1,23 @@
+// Every plan. Each driver is compiled for this list.
+#pragma once
+
+#include <variant>
+
+#include "plans/border.h"
+#include "plans/packed.h"
+
+namespace ragged {
+
+using Plan = std::variant<BorderPlan,                                 //
+                          JoinPlan,                                   //
+                          ToPaddedPlan<JoinedItems>,                  //
+                          ToPaddedPlan<ListedItems>,                  //
+                          TransposedPlan<ToPaddedPlan<ListedItems>>,  //
+                          FromPaddedPlan,                             //
+                          ReorderedPlan<FromPaddedPlan>,              //
+                          ReorderedPlan<ToPaddedPlan<JoinedItems>>,   //
+                          PackItemsPlan,                              //
+                          UnpackItemsPlan<Even>,                      //
+                          UnpackItemsPlan<Uneven>>;
+
+}  // namespace ragged

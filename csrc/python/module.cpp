@@ -1,0 +1,14 @@
+// torch_ragged._C. Importing it registers the operators.
+#include <pybind11/pybind11.h>
+
+#include "core/kernels.h"
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  module.attr("torch_version") = C10_STRINGIZE(RAGGED_TORCH_VERSION);
+#ifdef RAGGED_WITH_CUDA
+  module.attr("cuda_build") = C10_STRINGIZE(RAGGED_WITH_CUDA);
+#else
+  module.attr("cuda_build") = pybind11::none();
+#endif
+  module.def("emulate_grid", ragged::emulate_grid);
+}

@@ -1,0 +1,44 @@
+import hypothesis
+import pytest
+import torch
+
+from torch_ragged import _C
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=60,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.register_profile("long", hypothesis.settings.get_profile("quick"), max_examples=3000)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(params=["cpu", "emulated", *(["cuda"] if torch.cuda.is_available() else [])])
+def target(request):
+    """Whose kernels run. "emulated" is the CUDA code, run thread by thread on CPU tensors."""
+    _C.emulate_grid(2 if request.param == "emulated" else 0)
+    yield request.param
+    _C.emulate_grid(0)
+
+
+@pytest.fixture
+def device(target):
+    return "cuda" if target == "cuda" else "cpu"
+
+
+@pytest.fixture
+def rejects_contents(target):
+    """Like pytest.raises, for faults in an index tensor. A GPU finds those by an assert, which ends the process."""
+    if target == "cuda":
+        pytest.skip("test_cuda.py tries device-side asserts in processes of their own")
+    return lambda match: pytest.raises(
+        (RuntimeError, IndexError), match=match if target == "cpu" else f"{match}|device-side assert"
+    )
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
