@@ -1,6 +1,7 @@
 """Times torch_ragged against its peers: ``python -m benchmarks [pattern]``."""
 
 import argparse
+import logging
 import multiprocessing
 import os
 import re
@@ -15,6 +16,7 @@ def measure(index: int, device: str, backward: bool, compiled: bool, thp: bool) 
     """Runs in a process of its own, since huge-page advice can outlive a tensor and speed up the next case."""
     os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(thp))  # torch reads it at the first allocation
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     return harness.measure(CASES[index], device, backward, compiled)
 
 

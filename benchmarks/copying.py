@@ -37,8 +37,13 @@ def nested_tensor(workload: Workload, device: str, trains: bool) -> Contest:
 def to_padded(workload: Workload, device: str, trains: bool) -> Contest:
     batch = Batch(workload, device, trains)
     values, offsets, longest = batch.values, batch.offsets, batch.longest
-    items = list(values.split(batch.lengths.tolist()))
+    items = batch.items()
     jagged, strided = batch.jagged(), torch.nested.as_nested_tensor(items)
+    # These two give the items a gradient, not the values.
+    on_items = {
+        "nested strided": lambda: strided.to_padded_tensor(0),
+        "pad_sequence": lambda: stock.pad_sequence(items, batch_first=True),
+    }
     return Contest(
         {
             "python": lambda: ops.to_padded(values, offsets, 0, longest),
@@ -46,8 +51,7 @@ def to_padded(workload: Workload, device: str, trains: bool) -> Contest:
         },
         {
             "nested jagged": lambda: jagged.to_padded_tensor(0),
-            "nested strided": lambda: strided.to_padded_tensor(0),
-            "pad_sequence": lambda: stock.pad_sequence(items, batch_first=True),
+            **({} if trains else on_items),
             "aten jagged": lambda: aten._jagged_to_padded_dense_forward(values, [offsets], [longest]),
             **with_fbgemm(lambda: fbgemm.jagged_to_padded_dense(values, [offsets], [longest])),
         },

@@ -1,5 +1,6 @@
 """Times the contenders of one case, in turns, on the same inputs."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -41,7 +42,7 @@ def first_tensor(result: Any) -> Tensor:
 
 def backward_call(forward: Call, inputs: list[Tensor]) -> Call:
     output = first_tensor(forward())
-    grad = output.detach().clone()
+    grad = output.detach()
     return lambda: torch.autograd.grad(output, inputs, grad, retain_graph=True)
 
 
@@ -59,12 +60,13 @@ def take_turns(calls: dict[str, Call], device: str) -> dict[str, float]:
     """The median over the rounds. A call that takes long gets fewer rounds."""
     first = {name: seconds_per_call(call, 1, device) for name, call in calls.items()}
     times: dict[str, list[float]] = {name: [] for name in calls}
+    order = random.Random(0)
     for turn in range(ROUNDS):
-        for name, call in calls.items():
-            if turn * first[name] > 0.4 and (turn >= 3 or first[name] > 1):
+        for name, call in order.sample(list(calls.items()), len(calls)):
+            if turn * first[name] > 0.25 and (turn >= 3 or first[name] > 1):
                 continue
             last = times[name][-1] if turn else first[name]
-            if last < ROUND_SECONDS:
+            if last < 0.1:
                 call()  # undoes what the contender before did to the caches
             times[name].append(seconds_per_call(call, max(1, int(ROUND_SECONDS / last)), device))
     return {name: statistics.median(samples) for name, samples in times.items()}
@@ -79,7 +81,11 @@ def agreeing(contest: Contest, backward: bool, notes: list[str]) -> Iterator[tup
             result = first_tensor(timed())
             result = result.to_dense() if backward else contest.plain(result)
             expected = result if expected is None else expected
-            close = {} if contest.tolerance is None else {"atol": contest.tolerance * expected.abs().max().item(), "rtol": 0}
+            close = (
+                {}
+                if contest.tolerance is None
+                else {"atol": contest.tolerance * expected.abs().max().item(), "rtol": 0}
+            )
             if not torch.equal(result, expected):
                 torch.testing.assert_close(result, expected, **close)
         except (RuntimeError, AssertionError, TypeError, ValueError) as error:

@@ -28,8 +28,9 @@ def product(side: int, layout: torch.layout, kind: str, device: str, trains: boo
     }[kind]()
     # torch's CSR kernel takes no vector, but it takes one that is expanded.
     whole = b.expand(side, side) if kind == "row" and layout == torch.sparse_csr else b
+    operator = torch.ops.ragged.sparse_mul.Scalar if kind == "number" else torch.ops.ragged.sparse_mul
     return Contest(
-        {"python": lambda: sparse_mul(a, b), "torch.ops": lambda: torch.ops.ragged.sparse_mul(a, b)},
+        {"python": lambda: sparse_mul(a, b), "torch.ops": lambda: operator(a, b)},
         {"torch": lambda: a * whole},
         [a],
         lambda result: result.to_sparse_coo().coalesce().values(),
@@ -41,4 +42,6 @@ def cases() -> Iterator[Case]:
     for size, side in [("500", 100), ("200 thousand", 2000), ("10 million", 14_400)]:
         for name, layout in [("COO", torch.sparse_coo), ("CSR", torch.sparse_csr)]:
             for kind in ("sparse", "dense", "row", "number"):
-                yield Case("sparse_mul", f"{name} x {kind}, {size}", partial(product, side, layout, kind), compiles=False)
+                yield Case(
+                    "sparse_mul", f"{name} x {kind}, {size}", partial(product, side, layout, kind), compiles=False
+                )

@@ -42,3 +42,17 @@ def rejects_contents(target):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def real_device(request):
+    """For what happens above the kernels, where emulation would add nothing."""
+    return request.param
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    # The caches know nothing of our C++, and would replay a stale backward graph.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield

@@ -1,6 +1,7 @@
 """Inputs and comparisons that the tests share."""
 
 import itertools
+import os
 import subprocess
 import sys
 
@@ -85,5 +86,7 @@ def leaf(*shape, device="cpu", dtype=torch.float64):
     return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
 
 
-def run_python(code, **options):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300, **options)
+def run_python(code, **environment):
+    """Runs `code` in a new process, which can import the tests."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=600, env=environment)

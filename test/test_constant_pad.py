@@ -37,7 +37,10 @@ def test_matches_cropping_then_padding(device, shape, dtype, layout, data):
             with pytest.raises(RuntimeError, match="to a negative size"):
                 constant_pad_nd(tensor, pad)
         return
-    result, meta = constant_pad_nd(x, pad, 101), constant_pad_nd(torch.empty_strided(shape, x.stride(), device="meta"), pad)
+    result, meta = (
+        constant_pad_nd(x, pad, 101),
+        constant_pad_nd(torch.empty_strided(shape, x.stride(), device="meta"), pad),
+    )
     assert_same(result, crop_then_pad(x, pad, 101))
     assert (meta.shape, moving_strides(meta)) == (result.shape, moving_strides(result))
     if result.numel():

@@ -16,7 +16,13 @@ def test_has_every_name_of_torchs_module():
     assert sorted(rnn.__all__) == sorted(stock.__all__)
 
 
-@given(lengths=lengths_lists, row=rows, dtype=st.sampled_from(WIDTHS), layout=layouts, flags=st.tuples(*[st.booleans()] * 2))
+@given(
+    lengths=lengths_lists,
+    row=rows,
+    dtype=st.sampled_from(WIDTHS),
+    layout=layouts,
+    flags=st.tuples(*[st.booleans()] * 2),
+)
 def test_pack_and_pad_match_torch(device, lengths, row, dtype, layout, flags):
     batch_first, in_order = flags
     lengths = sorted(lengths, reverse=True) if in_order else lengths

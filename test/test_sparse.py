@@ -44,7 +44,10 @@ def densify(x):
 def arrays(x):
     if x.layout == COO:
         return x._indices(), x._values()
-    return (*((x.crow_indices(), x.col_indices()) if x.layout in (CSR, BSR) else (x.ccol_indices(), x.row_indices())), x.values())
+    return (
+        *((x.crow_indices(), x.col_indices()) if x.layout in (CSR, BSR) else (x.ccol_indices(), x.row_indices())),
+        x.values(),
+    )
 
 
 def check_invariants(x):
@@ -88,15 +91,18 @@ def test_equals_the_dense_product(device, product, swap):
 
 
 @settings(max_examples=settings().max_examples * 5)
-@given(product=products(torch.complex128), grad_layout=st.sampled_from(["dense", "own", "coo"]))
+@given(product=products(torch.complex128) | products(), grad_layout=st.sampled_from(["dense", "own", "coo"]))
 def test_gradients_are_the_dense_ones_masked(device, product, grad_layout):
-    inputs = [(tensor * (1 + 2j)).to(device).requires_grad_() for tensor, _ in product]
+    inputs = [(tensor * (1 + 2j if tensor.is_complex() else 1)).to(device).requires_grad_() for tensor, _ in product]
     dense = [densify(tensor.detach()).clone().requires_grad_() for tensor in inputs]
     result, expected = sparse_mul(*inputs), dense[0] * dense[1]
-    weights = make(result.shape, result.dtype, device) * (2 - 1j) * (torch.rand(result.shape, device=device) < 0.7)
+    weights = make(result.shape, result.dtype, device) * (torch.rand(result.shape, device=device) < 0.7)
+    weights *= 2 - 1j if result.is_complex() else 1
     grad = {"dense": lambda: weights, "coo": weights.to_sparse, "own": result.detach}[grad_layout]()
     wanted = torch.autograd.grad(expected, dense, densify(grad))
-    for got, want, tensor, (_, stored) in zip(torch.autograd.grad(result, inputs, grad), wanted, inputs, product, strict=True):
+    for got, want, tensor, (_, stored) in zip(
+        torch.autograd.grad(result, inputs, grad), wanted, inputs, product, strict=True
+    ):
         assert got.layout == tensor.layout
         assert_same(densify(got), want if stored is None else want * stored.to(device))
 
@@ -106,7 +112,9 @@ def test_gradcheck(device, layout):
     a, b = (random_sparse((4, 4), layout, block=(2, 2))[0].to(device).requires_grad_() for _ in range(2))
     dense = make((4,), torch.float64, device).requires_grad_()
     for other in (b, dense, dense[0].detach().requires_grad_()):
-        assert torch.autograd.gradcheck(lambda x, y: sparse_mul(x, y).to_dense(masked_grad=True), (a, other), masked=True)
+        assert torch.autograd.gradcheck(
+            lambda x, y: sparse_mul(x, y).to_dense(masked_grad=True), (a, other), masked=True
+        )
 
 
 @pytest.mark.parametrize("layout", [COO, CSR])  # torch cannot store a .grad of the other layouts
@@ -119,7 +127,17 @@ def test_backward_fills_grad(device, layout):
 @pytest.mark.parametrize("layout", [COO, CSR, BSC])
 @pytest.mark.parametrize(
     "dtype",
-    [torch.bool, torch.int8, torch.int16, torch.int32, torch.int64, torch.half, torch.bfloat16, torch.float, torch.cfloat],
+    [
+        torch.bool,
+        torch.int8,
+        torch.int16,
+        torch.int32,
+        torch.int64,
+        torch.half,
+        torch.bfloat16,
+        torch.float,
+        torch.cfloat,
+    ],
     ids=str,
 )
 def test_dtypes_and_promotion(device, layout, dtype):
@@ -166,7 +184,12 @@ def test_structure_survives_having_no_entries(device, layout, shape):
         results.append(sparse_mul(full, empty))
     for result in [*results, sparse_zero_(full)]:
         check_invariants(result)
-        assert (result.shape, result.layout, result.sparse_dim(), result.dense_dim()) == (shape, layout, empty.sparse_dim(), 1)
+        assert (result.shape, result.layout, result.sparse_dim(), result.dense_dim()) == (
+            shape,
+            layout,
+            empty.sparse_dim(),
+            1,
+        )
         assert [part.shape for part in arrays(result)] == [part.shape for part in arrays(empty)]
 
 
@@ -184,7 +207,9 @@ def test_nothing_is_made_dense(device):
     row = torch.sparse_coo_tensor([[0], [n - 2]], [5.0], (1, n), device=device)
     assert sparse_mul(matrix, matrix).values().tolist() == [4, 9]
     assert sparse_mul(matrix, torch.tensor([2.0], device=device).expand(n, n)).values().tolist() == [4, 6]
-    assert_same(arrays(sparse_mul(row, matrix)), (torch.tensor([[3], [n - 2]]).to(device), torch.tensor([10.0]).to(device)))
+    assert_same(
+        arrays(sparse_mul(row, matrix)), (torch.tensor([[3], [n - 2]]).to(device), torch.tensor([10.0]).to(device))
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -254,7 +279,10 @@ def test_zero_leaves_the_users_arrays_alone(device):
 
 def test_operators_on_indices_and_values(device):
     dense = make((6, 1), torch.float64, device)
-    for layout, by_dense, by_sparse in [(COO, ops.coo_mul_dense, ops.coo_mul_coo), (CSR, ops.csr_mul_dense, ops.csr_mul_csr)]:
+    for layout, by_dense, by_sparse in [
+        (COO, ops.coo_mul_dense, ops.coo_mul_coo),
+        (CSR, ops.csr_mul_dense, ops.csr_mul_csr),
+    ]:
         a, b = (random_sparse((5, 6, 2), layout, 1)[0].to(device) for _ in range(2))
         assert_same(by_dense(*arrays(a), a.shape, dense), arrays(sparse_mul(a, dense))[-1])
         assert_same(by_sparse(*arrays(a), *arrays(b), a.shape), arrays(sparse_mul(a, b)))

@@ -58,7 +58,9 @@ def pad_sequence(
     return ops.pad_sequence(list(sequences), batch_first, padding_value, padding_side)
 
 
-def unpad_sequence(padded_sequences: Tensor, lengths: Tensor | Sequence[int], batch_first: bool = False) -> list[Tensor]:
+def unpad_sequence(
+    padded_sequences: Tensor, lengths: Tensor | Sequence[int], batch_first: bool = False
+) -> list[Tensor]:
     """The items of a padded batch, which is left as it is."""
     lengths = _as_lengths(lengths)
     if lengths.is_floating_point() or lengths.dim() != 1:

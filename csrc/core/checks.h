@@ -18,6 +18,16 @@ using Shape = c10::SmallVector<SymInt, 6>;
 int64_t checked_product(const char* op, at::IntArrayRef sizes);
 SymInt checked_sum(const char* op, const SymInt& a, const SymInt& b);
 
+// The same for two sizes, fast enough for each item of a long list.
+inline void add_size(const char* op, SymInt& total, const SymInt& size) {
+  const bool plain = !total.is_heap_allocated() && !size.is_heap_allocated();
+  if (C10_LIKELY(plain && size.as_int_unchecked() <= INT64_MAX - total.as_int_unchecked())) {
+    total = SymInt(SymInt::UNCHECKED, total.as_int_unchecked() + size.as_int_unchecked());
+  } else {
+    total = checked_sum(op, total, size);
+  }
+}
+
 // For a symbolic size, "true" becomes an assertion in the graph.
 inline bool expect_equal(const SymInt& a, const SymInt& b) {
   if (C10_LIKELY(!a.is_heap_allocated() && !b.is_heap_allocated())) return a.as_int_unchecked() == b.as_int_unchecked();

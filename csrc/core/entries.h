@@ -53,25 +53,40 @@ template <class Body>
 void with_product_type(c10::ScalarType dtype, const Body& body) {
   using c10::ScalarType;
   switch (dtype) {
-    case ScalarType::Bool: return body(bool{});
+    case ScalarType::Bool:
+      return body(bool{});
     case ScalarType::Byte:
-    case ScalarType::Char: return body(uint8_t{});
+    case ScalarType::Char:
+      return body(uint8_t{});
     case ScalarType::Short:
-    case ScalarType::UInt16: return body(uint16_t{});
+    case ScalarType::UInt16:
+      return body(uint16_t{});
     case ScalarType::Int:
-    case ScalarType::UInt32: return body(uint32_t{});
+    case ScalarType::UInt32:
+      return body(uint32_t{});
     case ScalarType::Long:
-    case ScalarType::UInt64: return body(uint64_t{});
-    case ScalarType::Half: return body(c10::Half{});
-    case ScalarType::BFloat16: return body(c10::BFloat16{});
-    case ScalarType::Float: return body(float{});
-    case ScalarType::Double: return body(double{});
-    case ScalarType::ComplexHalf: return body(c10::complex<c10::Half>{});
-    case ScalarType::ComplexFloat: return body(c10::complex<float>{});
-    case ScalarType::ComplexDouble: return body(c10::complex<double>{});
-    case ScalarType::Float8_e5m2: return body(c10::Float8_e5m2{});
-    case ScalarType::Float8_e4m3fn: return body(c10::Float8_e4m3fn{});
-    default: TORCH_CHECK(false, "sparse_mul: dtype ", dtype, " has no multiplication.");
+    case ScalarType::UInt64:
+      return body(uint64_t{});
+    case ScalarType::Half:
+      return body(c10::Half{});
+    case ScalarType::BFloat16:
+      return body(c10::BFloat16{});
+    case ScalarType::Float:
+      return body(float{});
+    case ScalarType::Double:
+      return body(double{});
+    case ScalarType::ComplexHalf:
+      return body(c10::complex<c10::Half>{});
+    case ScalarType::ComplexFloat:
+      return body(c10::complex<float>{});
+    case ScalarType::ComplexDouble:
+      return body(c10::complex<double>{});
+    case ScalarType::Float8_e5m2:
+      return body(c10::Float8_e5m2{});
+    case ScalarType::Float8_e4m3fn:
+      return body(c10::Float8_e4m3fn{});
+    default:
+      TORCH_CHECK(false, "sparse_mul: dtype ", dtype, " has no multiplication.");
   }
 }
 

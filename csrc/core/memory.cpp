@@ -12,7 +12,7 @@ namespace ragged {
 Tensor with_huge_pages(Tensor fresh) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
-  if (fresh.is_cpu() && fresh.nbytes() >= 2 * kHugePage) {
+  if (fresh.is_cpu() && fresh.nbytes() >= kHugePageThreshold) {
     const auto start = reinterpret_cast<uintptr_t>(fresh.const_data_ptr());
     const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1);
     const uintptr_t last = (start + fresh.nbytes()) & ~(kHugePage - 1);

@@ -9,6 +9,8 @@ namespace ragged {
 Tensor allocate(const char* op, c10::SymIntArrayRef shape, const at::TensorOptions& options,
                 at::MemoryFormat format = at::MemoryFormat::Contiguous);
 
+constexpr size_t kHugePageThreshold = 4 << 20;
+
 // Has the kernel back a large, untouched CPU tensor with huge pages: filling one is bound by page faults.
 Tensor with_huge_pages(Tensor fresh);
 

@@ -138,7 +138,8 @@ bool match(const int64_t* a, int64_t a_count, const int64_t* b, int64_t b_count,
     }
     while (!search) {
       int64_t safe_steps = a_count;
-      for (int lane = 0; lane < kLanes; ++lane) safe_steps = std::min({safe_steps, stop[lane] - i[lane], b_count - j[lane]});
+      for (int lane = 0; lane < kLanes; ++lane)
+        safe_steps = std::min({safe_steps, stop[lane] - i[lane], b_count - j[lane]});
       if (safe_steps == 0) break;
       while (safe_steps--) {
         for (int lane = 0; lane < kLanes; ++lane) step(i[lane], j[lane]);

@@ -104,11 +104,16 @@ void copy_words(const P& plan, const Output& output) {
 void copy(const Plan& any_plan, const Output& output) {
   const auto by_width = [&](const auto& plan) {
     switch (output.element_bytes) {
-      case 1: return copy_words<uint8_t>(plan, output);
-      case 2: return copy_words<uint16_t>(plan, output);
-      case 4: return copy_words<uint32_t>(plan, output);
-      case 8: return copy_words<uint64_t>(plan, output);
-      default: return copy_words<Chunk>(plan, output);
+      case 1:
+        return copy_words<uint8_t>(plan, output);
+      case 2:
+        return copy_words<uint16_t>(plan, output);
+      case 4:
+        return copy_words<uint32_t>(plan, output);
+      case 8:
+        return copy_words<uint64_t>(plan, output);
+      default:
+        return copy_words<Chunk>(plan, output);
     }
   };
   std::visit(by_width, any_plan);

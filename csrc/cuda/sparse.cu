@@ -39,7 +39,8 @@ void gather_typed(const Entries& entries, const Gather& gather) {
     const int64_t entry = gather.width == 1 ? i : i / gather.width, column = i - entry * gather.width;
     if (column == 0) check_rows(entries, entry);
     const T element = static_cast<const T*>(gather.table)[key_of(entries, entry) + column * gather.table_stride];
-    static_cast<T*>(gather.out)[i] = gather.values ? product(static_cast<const T*>(gather.values)[i], element) : element;
+    static_cast<T*>(gather.out)[i] =
+        gather.values ? product(static_cast<const T*>(gather.values)[i], element) : element;
   });
 }
 

@@ -67,7 +67,8 @@ bool needs_history(at::TensorList inputs) {
   return needed && c10::GradMode::is_enabled();
 }
 
-void record(const char* name, at::TensorList inputs, const Tensor& output, at::TensorList saved, Derivative derivative) {
+void record(const char* name, at::TensorList inputs, const Tensor& output, at::TensorList saved,
+            Derivative derivative) {
   if (!autograd::isDifferentiableType(output.scalar_type())) return;
   auto node = make_node();
   node->label = name;

@@ -60,9 +60,10 @@ void copy_padded(const Tensor& self, c10::SymIntArrayRef pad, const Fill& fill, 
   for (const int64_t d : order) {
     const auto [left, right] = pads_of(self, pad, d);
     const int64_t before = left.expect_int();
-    const Border dim{output.size(d), greater(before, 0), self.size(d) + lesser(before, 0) + lesser(right.expect_int(), 0),
-                     self.stride(d) * bytes};
-    if (dim.kept == 0) return run_plan(BorderPlan{{}, nullptr, 0, {output.numel(), 0, 0, 0}, {1, 0, 0, 0}, 0, {}}, output, 1, fill);
+    const Border dim{output.size(d), greater(before, 0),
+                     self.size(d) + lesser(before, 0) + lesser(right.expect_int(), 0), self.stride(d) * bytes};
+    if (dim.kept == 0)
+      return run_plan(BorderPlan{{}, nullptr, 0, {output.numel(), 0, 0, 0}, {1, 0, 0, 0}, 0, {}}, output, 1, fill);
     data -= lesser(before, 0) * dim.stride;
     Border& inner = dims.back();
     if (dim.size == 1) continue;

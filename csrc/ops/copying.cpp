@@ -18,13 +18,14 @@ std::optional<int64_t> flat_stride(const Tensor& tensor, int64_t from, int64_t t
 }
 
 Rows Sources::rows(const Tensor& tensor, int64_t dim) {
+  const int64_t bytes = tensor.itemsize(), count = tensor.sizes()[dim];
+  const auto* data = static_cast<const char*>(tensor.const_data_ptr());
+  if (dim == 0 && tensor.is_contiguous()) return {data, count, tensor.strides()[0] * bytes, bytes, 0};
   const auto line_stride = flat_stride(tensor, 0, dim), element_stride = flat_stride(tensor, dim + 1, tensor.dim());
   if (!line_stride || !element_stride) {
     return rows(kept_.emplace_back(allocate("copy", tensor.sym_sizes(), tensor.options()).copy_(tensor)), dim);
   }
-  const int64_t bytes = tensor.itemsize();
-  return {static_cast<const char*>(tensor.const_data_ptr()), tensor.sizes()[dim], tensor.strides()[dim] * bytes,
-          *element_stride * bytes, *line_stride * bytes};
+  return {data, count, tensor.strides()[dim] * bytes, *element_stride * bytes, *line_stride * bytes};
 }
 
 void Sources::list(at::TensorList tensors, int64_t dim, const Tensor& like, ListedItems& items) {
@@ -77,8 +78,11 @@ Fill::Fill(const char* op, const char* name, const Scalar& value, at::ScalarType
 
 void run_plan(const Plan& plan, const Tensor& output, int64_t row_elements, const Fill& fill) {
   if (output.numel() == 0) return;
-  Output target{static_cast<char*>(output.mutable_data_ptr()), output.numel() / row_elements, row_elements,
-                static_cast<int64_t>(output.itemsize()), {}};
+  Output target{static_cast<char*>(output.mutable_data_ptr()),
+                output.numel() / row_elements,
+                row_elements,
+                static_cast<int64_t>(output.itemsize()),
+                {}};
   std::memcpy(target.fill, fill.bytes, sizeof(target.fill));
   On(output.device())->copy.copy(plan, target);
 }

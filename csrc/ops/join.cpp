@@ -1,5 +1,5 @@
-// Operators on lists of tensors: cat, nested_tensor and pad_sequence. Their kernels take symbolic sizes on the meta
-// device, so real, meta and compiled runs share the checks.
+// Operators on lists of tensors: cat, nested_tensor and pad_sequence. The checks take symbolic sizes on the meta
+// device, so that real, meta and compiled runs share them.
 #include <ATen/ops/zeros.h>
 #include <c10/core/DefaultDtype.h>
 
@@ -36,7 +36,8 @@ Joined check_items(const char* op, at::TensorList tensors, int64_t dim, bool ski
     if (tensor.device() != tensors[0].device()) {
       check_same_device(op, "item 0", tensors[0], c10::str("item ", i).c_str(), tensor);
     }
-    if (tensor.scalar_type() != dtype) dtype = i ? c10::promoteTypes(dtype, tensor.scalar_type()) : tensor.scalar_type();
+    if (tensor.scalar_type() != dtype)
+      dtype = i ? c10::promoteTypes(dtype, tensor.scalar_type()) : tensor.scalar_type();
     if (skip_placeholders && is_placeholder(tensor)) continue;
     if (!first) {
       first = i;
@@ -50,10 +51,10 @@ Joined check_items(const char* op, at::TensorList tensors, int64_t dim, bool ski
     };
     TORCH_CHECK(sizes.size() == shape.size(), op, ": Tensors must have same number of dimensions", clash());
     for (int64_t d = 0; d < tensor.dim(); ++d) {
-      TORCH_CHECK(d == dim || expect_equal(sizes[d], shape[d]), op, ": Sizes of tensors must match except in dimension ",
-                  dim, clash());
+      TORCH_CHECK(d == dim || expect_equal(sizes[d], shape[d]), op,
+                  ": Sizes of tensors must match except in dimension ", dim, clash());
     }
-    shape[dim] = checked_sum(op, shape[dim], sizes[dim]);
+    add_size(op, shape[dim], sizes[dim]);
   }
   return {std::move(shape), at::TensorOptions(dtype).device(tensors[0].device()), first ? dim : 0};
 }
@@ -120,12 +121,11 @@ std::tuple<Tensor, Tensor> nested_tensor(at::TensorList tensors, std::optional<a
   const bool staged = from.is_cpu() && to.is_cuda();
   const Tensor values = allocate("nested_tensor", joined.shape, joined.options.pinned_memory(pin_memory || staged));
   const int64_t count = tensors.size();
-  if (from.is_meta()) return {values, allocate("nested_tensor", {count + 1}, joined.options.dtype(at::kLong))};
-  copy_joined(tensors, 0, values);
   const Tensor offsets = staging_table(count + 1, pin_memory ? at::Device(at::kCUDA) : to);
   int64_t* starts = offsets.mutable_data_ptr<int64_t>();
   starts[0] = 0;
   for (int64_t i = 0; i < count; ++i) starts[i + 1] = starts[i] + tensors[i].sizes()[0];
+  copy_joined(tensors, 0, values);
   return {from == to ? values : values.to(to, /*non_blocking=*/staged), upload(offsets, to)};
 }
 
@@ -148,7 +148,8 @@ Tensor pad_sequence(at::TensorList tensors, bool batch_first, const Scalar& padd
   const int64_t count = tensors.size();
   SymInt longest = 0;
   for (const Tensor& tensor : tensors) longest = longest.max(tensor.sym_sizes()[0]);
-  const Shape shape = batch_first ? shape_of({count, longest}, tensors[0], 1) : shape_of({longest, count}, tensors[0], 1);
+  const Shape shape =
+      batch_first ? shape_of({count, longest}, tensors[0], 1) : shape_of({longest, count}, tensors[0], 1);
   Tensor padded = allocate(op, shape, joined.options);
   if (padded.is_meta() || padded.numel() == 0) return padded;
   Sources sources;
@@ -177,10 +178,10 @@ Tensor pad_sequence_with_history(at::TensorList tensors, bool batch_first, const
 
 TORCH_LIBRARY_FRAGMENT(ragged, library) {
   Operator<cat>::define(library, "cat(Tensor[] tensors, int dim=0) -> Tensor", cat_with_history);
-  Operator<nested_tensor>::define(
-      library,
-      "nested_tensor(Tensor[] tensors, *, Device? device=None, bool pin_memory=False) -> (Tensor values, Tensor offsets)",
-      nested_tensor_with_history);
+  Operator<nested_tensor>::define(library,
+                                  "nested_tensor(Tensor[] tensors, *, Device? device=None, bool pin_memory=False) -> "
+                                  "(Tensor values, Tensor offsets)",
+                                  nested_tensor_with_history);
   Operator<pad_sequence>::define(library,
                                  "pad_sequence(Tensor[] tensors, bool batch_first=False, Scalar padding_value=0, "
                                  "str padding_side='right') -> Tensor",

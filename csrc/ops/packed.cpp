@@ -28,17 +28,19 @@ Tensor pack_padded_rows(const char* op, const Tensor& padded, bool batch_first, 
 Tensor pack_ragged_rows(const char* op, const Tensor& values, const Offsets& offsets, const Packing& packing) {
   Tensor data = allocate(op, values.sym_sizes(), values.options());
   Sources sources;
-  run_plan(PackItemsPlan{{sources.rows(values), offsets}, packing.steps, packing.order()}, data, elements_from(values, 1));
+  run_plan(PackItemsPlan{{sources.rows(values), offsets}, packing.steps, packing.order()}, data,
+           elements_from(values, 1));
   return data;
 }
 
 Tensor unpack_padded_rows(const char* op, const Tensor& data, const Packing& packing, bool batch_first, int64_t length,
                           const Fill& fill) {
-  TORCH_CHECK_VALUE(length >= packing.steps.items, op, ": Expected total_length to be at least the length of the longest ",
-                    "sequence, ", packing.steps.items, ", but got total_length=", length, ".");
+  TORCH_CHECK_VALUE(length >= packing.steps.items, op,
+                    ": Expected total_length to be at least the length of the longest ", "sequence, ",
+                    packing.steps.items, ", but got total_length=", length, ".");
   const int64_t items = packing.items();
-  Tensor padded =
-      allocate(op, batch_first ? shape_of({items, length}, data, 1) : shape_of({length, items}, data, 1), data.options());
+  Tensor padded = allocate(op, batch_first ? shape_of({items, length}, data, 1) : shape_of({length, items}, data, 1),
+                           data.options());
   Sources sources;
   const JoinedItems steps{sources.rows(data), packing.steps};
   const ToPaddedPlan<JoinedItems> by_step{steps, {items, false, false}, length};
@@ -56,7 +58,8 @@ Packing checked_packing(const char* op, const Tensor& data, const Tensor& batch_
 }
 
 void check_not_empty(const char* op, const char* name, const Tensor& tensor) {
-  TORCH_CHECK(tensor.numel() > 0, op, ": Cannot pack empty tensors, but ", name, " is empty, with shape ", tensor.sizes(), ".");
+  TORCH_CHECK(tensor.numel() > 0, op, ": Cannot pack empty tensors, but ", name, " is empty, with shape ",
+              tensor.sizes(), ".");
 }
 
 Packed pack_padded(const Tensor& input, const Tensor& lengths, bool batch_first, bool enforce_sorted) {
@@ -81,8 +84,9 @@ Packed to_packed(const Tensor& values, const Tensor& offsets, bool enforce_sorte
           packing.unsorted_indices};
 }
 
-std::tuple<Tensor, Tensor> pad_packed(const Tensor& data, const Tensor& batch_sizes, const MaybeTensor& unsorted_indices,
-                                      bool batch_first, const Scalar& padding_value, std::optional<SymInt> total_length) {
+std::tuple<Tensor, Tensor> pad_packed(const Tensor& data, const Tensor& batch_sizes,
+                                      const MaybeTensor& unsorted_indices, bool batch_first,
+                                      const Scalar& padding_value, std::optional<SymInt> total_length) {
   const char* op = "pad_packed";
   const Packing packing = checked_packing(op, data, batch_sizes, unsorted_indices);
   const Fill fill(op, "padding_value", padding_value, data.scalar_type());
@@ -91,7 +95,8 @@ std::tuple<Tensor, Tensor> pad_packed(const Tensor& data, const Tensor& batch_si
   return {unpack_padded_rows(op, data, packing, batch_first, length, fill), lengths};
 }
 
-std::tuple<Tensor, Tensor> from_packed(const Tensor& data, const Tensor& batch_sizes, const MaybeTensor& unsorted_indices) {
+std::tuple<Tensor, Tensor> from_packed(const Tensor& data, const Tensor& batch_sizes,
+                                       const MaybeTensor& unsorted_indices) {
   const char* op = "from_packed";
   const Packing packing = checked_packing(op, data, batch_sizes, unsorted_indices);
   const Tensor offsets = packing.offsets(), values = allocate(op, data.sym_sizes(), data.options());
@@ -112,8 +117,8 @@ Tensor pack_like(const Tensor& source, const Tensor& batch_sizes, const MaybeTen
       Packing::of_sequence(op, batch_sizes, unsorted_indices, checked_size(op, "rows", rows), source.device());
   if (form == kRagged) return pack_ragged_rows(op, source, CheckedOffsets(op, source, packing.offsets()), packing);
   TORCH_CHECK(source.size(1 - form) == packing.items() && source.size(form) >= packing.steps.items, op,
-              ": source has shape ", source.sizes(), ", but batch_sizes describes ", packing.items(), " items of up to ",
-              packing.steps.items, " steps.");
+              ": source has shape ", source.sizes(), ", but batch_sizes describes ", packing.items(),
+              " items of up to ", packing.steps.items, " steps.");
   return pack_padded_rows(op, source, form == kBatchFirst, packing);
 }
 
@@ -167,14 +172,14 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
         return with_packing_history(input, Form(batch_first), enforce_sorted,
                                     Operator<pack_padded>::below_autograd(input, lengths, batch_first, enforce_sorted));
       });
-  Operator<to_packed>::define(
-      library,
-      "to_packed(Tensor values, Tensor offsets, bool enforce_sorted=False) -> "
-      "(Tensor data, Tensor batch_sizes, Tensor sorted_indices, Tensor unsorted_indices)",
-      [](const Tensor& values, const Tensor& offsets, bool enforce_sorted) {
-        return with_packing_history(values, kRagged, enforce_sorted,
+  Operator<to_packed>::define(library,
+                              "to_packed(Tensor values, Tensor offsets, bool enforce_sorted=False) -> "
+                              "(Tensor data, Tensor batch_sizes, Tensor sorted_indices, Tensor unsorted_indices)",
+                              [](const Tensor& values, const Tensor& offsets, bool enforce_sorted) {
+                                return with_packing_history(
+                                    values, kRagged, enforce_sorted,
                                     Operator<to_packed>::below_autograd(values, offsets, enforce_sorted));
-      });
+                              });
   Operator<pad_packed>::define(
       library,
       "pad_packed(Tensor data, Tensor batch_sizes, Tensor? unsorted_indices, bool batch_first=False, "
@@ -186,14 +191,16 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
         return result;
       });
   Operator<from_packed>::define(
-      library, "from_packed(Tensor data, Tensor batch_sizes, Tensor? unsorted_indices) -> (Tensor values, Tensor offsets)",
+      library,
+      "from_packed(Tensor data, Tensor batch_sizes, Tensor? unsorted_indices) -> (Tensor values, Tensor offsets)",
       [](const Tensor& data, const Tensor& sizes, const MaybeTensor& unsorted) {
         auto result = Operator<from_packed>::below_autograd(data, sizes, unsorted);
         record_unpacking(data, kRagged, std::get<0>(result), sizes, unsorted);
         return result;
       });
   Operator<pack_like>::define(
-      library, "_pack_like(Tensor source, Tensor batch_sizes, Tensor? unsorted_indices, int form, SymInt rows) -> Tensor",
+      library,
+      "_pack_like(Tensor source, Tensor batch_sizes, Tensor? unsorted_indices, int form, SymInt rows) -> Tensor",
       [](const Tensor& source, const Tensor& sizes, const MaybeTensor& unsorted, int64_t form, SymInt rows) {
         Tensor data = Operator<pack_like>::below_autograd(source, sizes, unsorted, form, rows);
         record_packing(source, Form(form), data, sizes, unsorted);

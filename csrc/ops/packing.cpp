@@ -40,7 +40,8 @@ Tensor checked_inverse(const char* op, const char* name, const Tensor& permutati
   return inverse;
 }
 
-Packing Packing::of_lengths(const char* op, const Tensor& given, int64_t limit, bool enforce_sorted, at::Device device) {
+Packing Packing::of_lengths(const char* op, const Tensor& given, int64_t limit, bool enforce_sorted,
+                            at::Device device) {
   const Tensor tensor = on_host(as_int64(op, "lengths", given));
   const int64_t* lengths = tensor.const_data_ptr<int64_t>();
   const int64_t count = tensor.numel();
@@ -87,20 +88,23 @@ Packing Packing::of_sequence(const char* op, const Tensor& batch_sizes, const st
   TORCH_CHECK(batch_sizes.numel() > 0, op, ": batch_sizes is empty.");
   int64_t left = rows;
   for (int64_t step = 0; step < batch_sizes.numel(); ++step) {
-    TORCH_CHECK(sizes[step] > 0, op, ": batch_sizes must be positive, but batch_sizes[", step, "] = ", sizes[step], ".");
+    TORCH_CHECK(sizes[step] > 0, op, ": batch_sizes must be positive, but batch_sizes[", step, "] = ", sizes[step],
+                ".");
     TORCH_CHECK(step == 0 || sizes[step] <= sizes[step - 1], op, ": batch_sizes must not grow, but batch_sizes[",
                 step - 1, "] = ", sizes[step - 1], " and batch_sizes[", step, "] = ", sizes[step], ".");
-    TORCH_CHECK(sizes[step] <= left, op, ": batch_sizes must add up to the ", rows, " rows of data, but passes that at ",
-                "batch_sizes[", step, "] = ", sizes[step], ".");
+    TORCH_CHECK(sizes[step] <= left, op, ": batch_sizes must add up to the ", rows,
+                " rows of data, but passes that at ", "batch_sizes[", step, "] = ", sizes[step], ".");
     left -= sizes[step];
   }
-  TORCH_CHECK(left == 0, op, ": batch_sizes must add up to the ", rows, " rows of data, but adds up to ", rows - left, ".");
+  TORCH_CHECK(left == 0, op, ": batch_sizes must add up to the ", rows, " rows of data, but adds up to ", rows - left,
+              ".");
   if (unsorted_indices) {
     packing.unsorted_indices = as_int64(op, "unsorted_indices", *unsorted_indices);
     TORCH_CHECK(unsorted_indices->numel() == sizes[0], op, ": unsorted_indices has ", unsorted_indices->numel(),
                 " entries, but batch_sizes[0] = ", sizes[0], ".");
-    TORCH_CHECK(unsorted_indices->device() == device, op, ": Expected all tensors to be on the same device, but data is on ",
-                device, " and unsorted_indices is on ", unsorted_indices->device(), ".");
+    TORCH_CHECK(unsorted_indices->device() == device, op,
+                ": Expected all tensors to be on the same device, but data is on ", device,
+                " and unsorted_indices is on ", unsorted_indices->device(), ".");
     packing.sorted_indices = checked_inverse(op, "unsorted_indices", packing.unsorted_indices);
     packing.in_order_ = false;
   }

@@ -26,8 +26,8 @@ Tensor from_padded(const Tensor& padded, const Tensor& offsets, std::optional<Sy
   const bool left = pads_left(op, "side", side);
   check_plain(op, "padded", padded, 2);
   check_same_device(op, "padded", padded, "offsets", offsets);
-  const CheckedOffsets rows(op, offsets,
-                            total_length ? std::optional(checked_size(op, "total_length", *total_length)) : std::nullopt);
+  const CheckedOffsets rows(
+      op, offsets, total_length ? std::optional(checked_size(op, "total_length", *total_length)) : std::nullopt);
   TORCH_CHECK(rows.items == padded.size(0), op, ": offsets describes ", rows.items, " items, but padded has shape ",
               padded.sizes(), ".");
   if (!truncated) rows.check_lengths(op, padded.size(1), "padded.size(1)", "");

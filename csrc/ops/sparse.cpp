@@ -3,6 +3,7 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/mul.h>
 #include <ATen/ops/repeat_interleave.h>
@@ -53,7 +54,8 @@ std::pair<Elements, Elements> split_alike(const Parts& a, const Parts& b, int64_
 
 bool same_entries(const Parts& a, const Parts& b) {
   const auto equal = [](const Tensor& x, const Tensor& y) {
-    return x.dtype() == y.dtype() && (x.is_set_to(y) || x.equal(y));
+    return x.dtype() == y.dtype() && x.sizes() == y.sizes() &&
+           ((x.const_data_ptr() == y.const_data_ptr() && x.strides() == y.strides()) || x.equal(y));
   };
   return a.format == b.format && a.pattern.compressed.has_value() == b.pattern.compressed.has_value() &&
          equal(a.pattern.indices, b.pattern.indices) &&
@@ -79,21 +81,25 @@ Parts open(const Tensor& sparse, bool coalesce = true) {
     return open(sparse.coalesce());
   }
   if (!needs_history(sparse)) return parts;
-  parts.values = parts.values.detach();
+  parts.values = parts.values.tensor_data();
   parts.values.unsafeGetTensorImpl()->set_version_counter(sparse.unsafeGetTensorImpl()->version_counter());
-  record("SparseValuesBackward", sparse, parts.values, saved_indices(parts), [format = parts.format](const Backward& b) {
-    Parts grad = restored(format, b.saved, b.grad);
-    grad.pattern = checked_copy(grad.pattern);
-    return Tensors{close(grad)};
-  });
+  record("SparseValuesBackward", sparse, parts.values, saved_indices(parts),
+         [format = parts.format](const Backward& b) {
+           Parts grad = restored(format, b.saved, b.grad);
+           grad.pattern = checked_copy(grad.pattern);
+           return Tensors{close(grad)};
+         });
   return parts;
 }
 
-// What `source`, of any layout, holds at the entries of `at`, whose values give just the shape.
-Tensor sample(const Tensor& source, const Parts& at) {
+// What `source`, of any layout, holds at the entries of `at`, which needs no values.
+Tensor sample(const Tensor& source, Parts at) {
   if (!is_sparse(source)) return gather_mul(at.format.tiled(source), at.pattern);
   const Parts parts = open(source);
   if (same_entries(parts, at)) return parts.values;
+  Shape shape{at.pattern.count()};
+  shape.append(at.format.entry_shape());
+  at.values = at.pattern.indices.new_empty({}).expand_symint(shape);
   const auto [wanted, held] = split_alike(at, parts, source.dim());
   const Pairs pairs = find_pairs(wanted.pattern, held.pattern);
   return group_elements({pairs.pattern, held.values.index_select(0, pairs.in_b)}, at.format, at.pattern).values;
@@ -103,14 +109,18 @@ Tensor close(const Parts& parts) {
   Tensor sparse = assemble(parts);
   if (!needs_history(parts.values)) return sparse;
   record("SparseTensorBackward", parts.values, sparse, saved_indices(parts),
-         [format = parts.format, shape = shape_of({}, parts.values, 0)](const Backward& b) {
-           return Tensors{sample(b.grad, restored(format, b.saved, b.saved[1].new_empty({}).expand_symint(shape)))};
+         [format = parts.format](const Backward& b) {
+           return Tensors{sample(b.grad, restored(format, b.saved, Tensor()))};
          });
   return sparse;
 }
 
+Tensor as(const Tensor& values, at::ScalarType dtype) {
+  return values.scalar_type() == dtype ? values : values.to(dtype);
+}
+
 Tensor scaled(const Tensor& values, const Tensor& number) {
-  if (needs_history({values, number})) return values * number;
+  if (values.nbytes() < kHugePageThreshold || needs_history({values, number})) return values * number;
   Tensor output = allocate(kOp, values.sym_sizes(), values.options());
   return at::mul_out(output, values, number);
 }
@@ -118,19 +128,20 @@ Tensor scaled(const Tensor& values, const Tensor& number) {
 Tensor mul_dense(const Tensor& sparse, const Tensor& dense, at::IntArrayRef size, at::ScalarType dtype, bool coalesce) {
   Parts parts = broadcast(open(sparse, coalesce), size);
   if (dense.dim() == 0) {
-    parts.values = scaled(parts.values.to(dtype), dense);
+    parts.values = scaled(as(parts.values, dtype), dense);
   } else {
-    parts.values = gather_mul(parts.format.tiled(dense), parts.pattern, parts.values.to(dtype)).to(dtype);
+    parts.values = as(gather_mul(parts.format.tiled(dense), parts.pattern, as(parts.values, dtype)), dtype);
   }
   // Repeated entries can be multiplied one by one, but not by inf: 2 * inf - 1 * inf is nan.
-  const bool inexact = !parts.coalesced && !at::isIntegralType(dtype, true) && !parts.values.sum().isfinite().item<bool>();
+  const bool inexact =
+      !parts.coalesced && !at::isIntegralType(dtype, true) && !parts.values.sum().isfinite().item<bool>();
   return inexact ? mul_dense(sparse, dense, size, dtype, true) : close(parts);
 }
 
 Tensor mul_sparse(const Tensor& self, const Tensor& other, at::IntArrayRef size, at::ScalarType dtype) {
   Parts a = open(self), b = self.is_same(other) ? a : open(other);
-  a.values = a.values.to(dtype);
-  b.values = b.values.to(dtype);
+  a.values = as(a.values, dtype);
+  b.values = as(b.values, dtype);
   const Format format = a.format.resized(size);
   if (a.format == b.format && !format.batched()) {
     const auto [pattern, values] = mul_matching(a.pattern, a.values, b.pattern, b.values);
@@ -143,6 +154,30 @@ Tensor mul_sparse(const Tensor& self, const Tensor& other, at::IntArrayRef size,
   return close(group_elements({pairs.pattern, values}, format, kept));
 }
 
+Tensor sparse_mul(const Tensor& self, const Tensor& other);
+
+// For real operands of the product's format and dtype: one node in place of three, which dominate a small backward
+// pass.
+void record_product(const Tensor& self, const Tensor& other, const Tensor& product) {
+  const Parts parts = take_apart(product);
+  Tensors saved = saved_indices(parts);
+  saved.push_back(self.requires_grad() ? other : Tensor());
+  saved.push_back(other.requires_grad() ? self : Tensor());
+  record("SparseMulBackward", {self, other}, product, saved, [format = parts.format](const Backward& b) {
+    Parts entries = restored(format, b.saved, Tensor());
+    Tensor masked = b.grad;
+    if (!is_sparse(b.grad) || !same_entries(take_apart(b.grad), entries)) {
+      entries.values = sample(b.grad, entries);
+      masked = close(entries);
+    }
+    Tensors grads(2);
+    for (const int i : {0, 1}) {
+      if (b.needs[i]) grads[i] = sparse_mul(masked, b.saved[2 + i]);
+    }
+    return grads;
+  });
+}
+
 Tensor sparse_mul(const Tensor& self, const Tensor& other) {
   if (!is_sparse(self) && is_sparse(other)) return sparse_mul(other, self);
   TORCH_CHECK(is_sparse(self), kOp, ": one operand must be sparse, but the layouts are ", self.layout(), " and ",
@@ -153,9 +188,26 @@ Tensor sparse_mul(const Tensor& self, const Tensor& other) {
   const at::DimVector size = at::infer_size_dimvector(self.sizes(), other.sizes());
   checked_product(kOp, size);
   const auto dtype = at::result_type(self, other);
-  if (is_sparse(other)) return mul_sparse(self, other, size, dtype);
-  // Repeated entries add up in their own dtype, and each would count again in a gradient.
-  return mul_dense(self, other, size, dtype, dtype != self.scalar_type() || needs_history({self, other}));
+  const bool tracked = needs_history({self, other});
+  const auto multiply = [&] {
+    if (is_sparse(other)) return mul_sparse(self, other, size, dtype);
+    // Repeated entries add up in their own dtype, and each would count again in a gradient.
+    return mul_dense(self, other, size, dtype, dtype != self.scalar_type() || tracked);
+  };
+  const auto like_product = [&](const Tensor& operand) {
+    const Format format = Format(self).resized(size);
+    return is_sparse(operand) && operand.scalar_type() == dtype && !format.batched() && Format(operand) == format;
+  };
+  if (!tracked || c10::isComplexType(dtype) || self.is_same(other) || !like_product(self) ||
+      ((other.requires_grad() || is_sparse(other)) && !like_product(other)))
+    return multiply();
+  Tensor product;
+  {
+    const at::NoGradGuard untracked;
+    product = multiply();
+  }
+  record_product(self, other, product);
+  return product;
 }
 
 Tensor sparse_mul_scalar(const Tensor& self, const Scalar& other) {
@@ -187,7 +239,8 @@ void clear_entries(const Tensor& self) {
 }
 
 Tensor& sparse_zero_(Tensor& self) {
-  TORCH_CHECK(is_sparse(self), "sparse_zero_: self must be sparse, but its layout is ", self.layout(), ". Use zero_().");
+  TORCH_CHECK(is_sparse(self), "sparse_zero_: self must be sparse, but its layout is ", self.layout(),
+              ". Use zero_().");
   self.unsafeGetTensorImpl()->bump_version();
   clear_entries(self);
   return self;
@@ -199,9 +252,8 @@ Tensor& sparse_zero_with_history(Tensor& self) {
   TORCH_CHECK(!tracked || !self.is_view(), "sparse_zero_: a view that requires grad cannot be changed in place.");
   Operator<sparse_zero_>::below_autograd(self);
   if (!tracked) return self;
-  record("SparseZeroBackward", self, self, {}, [empty = assemble(take_apart(self))](const Backward&) {
-    return Tensors{empty.clone()};
-  });
+  record("SparseZeroBackward", self, self, {},
+         [empty = assemble(take_apart(self))](const Backward&) { return Tensors{empty.clone()}; });
   return self;
 }
 

@@ -83,8 +83,8 @@ Tensor sparse_keys(const MaybeTensor& compressed, const Tensor& indices, c10::Sy
   return keys;
 }
 
-Tensor sparse_gather(const Tensor& given, const MaybeTensor& compressed, const Tensor& indices, c10::SymIntArrayRef size,
-                     const MaybeTensor& values) {
+Tensor sparse_gather(const Tensor& given, const MaybeTensor& compressed, const Tensor& indices,
+                     c10::SymIntArrayRef size, const MaybeTensor& values) {
   const int64_t dims = size.size();
   check_plain(kOp, "dense", given, dims);
   check_same_device(kOp, "indices", indices, "dense", given);
@@ -102,9 +102,12 @@ Tensor sparse_gather(const Tensor& given, const MaybeTensor& compressed, const T
     factors = values->contiguous();
   }
   if (output.numel() == 0) return output;
-  const Gather gather{dense.const_data_ptr(),   *flat_stride(dense, dims, dense.dim()),
-                      values ? factors.const_data_ptr() : nullptr, elements_from(dense, dims),
-                      output.mutable_data_ptr(), dense.scalar_type()};
+  const Gather gather{dense.const_data_ptr(),
+                      *flat_stride(dense, dims, dense.dim()),
+                      values ? factors.const_data_ptr() : nullptr,
+                      elements_from(dense, dims),
+                      output.mutable_data_ptr(),
+                      dense.scalar_type()};
   entries.run([&](const SparseKernels& kernels) { return kernels.gather(entries, gather); });
   return output;
 }
@@ -127,7 +130,8 @@ Tensor sparse_gather_with_history(const Tensor& dense, const MaybeTensor& compre
   if (!needs_history({dense, values})) return output;
   const bool values_train = values.defined() && values.requires_grad();
   record("SparseGatherBackward", {dense, values}, output,
-         {compressed.value_or(Tensor()), indices, values_train ? dense : Tensor(), dense.requires_grad() ? values : Tensor()},
+         {compressed.value_or(Tensor()), indices, values_train ? dense : Tensor(),
+          dense.requires_grad() ? values : Tensor()},
          [size = Shape(size), shape = shape_of({}, dense, 0)](const Backward& b) {
            const Pattern pattern{if_defined(b.saved[0]), b.saved[1], size};
            const Tensor &dense = b.saved[2], &values = b.saved[3];
@@ -141,19 +145,54 @@ Tensor sparse_gather_with_history(const Tensor& dense, const MaybeTensor& compre
   return output;
 }
 
-// The positions in a and in b of the entries that both have.
-std::tuple<Tensor, Tensor> sparse_match(const Tensor& a_keys, const Tensor& b_keys) {
-  const IndexVector a(kOp, "keys", a_keys), b(kOp, "other_keys", b_keys);
-  TORCH_CHECK(!a.narrow && !b.narrow, kOp, ": keys must be int64, but are int32.");
-  check_same_device(kOp, "indices", a_keys, "other_indices", b_keys);
-  if (a.size() == 0 || b.size() == 0) return {a_keys.new_empty({0}), a_keys.new_empty({0})};
-  const Tensor partners = allocate(kOp, {a.size()}, a_keys.options());
-  TORCH_CHECK(On(a_keys.device())->sparse.match(a.tensor.const_data_ptr<int64_t>(), a.size(),
-                                                b.tensor.const_data_ptr<int64_t>(), b.size(), partners.data_ptr<int64_t>()),
+// The positions in a and in b of the keys that both have, as rows of shape (1, shared). It may overwrite a.
+std::pair<Tensor, Tensor> match_keys(const Tensor& a, const Tensor& b) {
+  const int64_t count = b.numel() > 0 ? a.numel() : 0;
+  const Tensor partners = allocate(kOp, {count}, a.options());
+  int64_t* partner = partners.mutable_data_ptr<int64_t>();
+  TORCH_CHECK(count == 0 || On(a.device())
+                                ->sparse.match(a.const_data_ptr<int64_t>(), count, b.const_data_ptr<int64_t>(),
+                                               b.numel(), partner),
               kOp, ": the entries of two sparse operands must be sorted and distinct. Coalesce a COO tensor, and sort ",
               "the indices within each row of a compressed one.");
-  const Tensor in_a = partners.ge(0).nonzero().view({-1});
-  return {in_a, gather_mul(partners, positions_in(in_a, a.size()))};
+  if (!checks_on_host(a.device())) {
+    const Tensor in_a = partners.ge(0).nonzero().view({1, -1});
+    return {in_a, partners.take(in_a)};
+  }
+  int64_t shared = 0;  // in place and without a branch, which would be mispredicted
+  int64_t* position = a.mutable_data_ptr<int64_t>();
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t found = partner[i];
+    position[shared] = i;
+    partner[shared] = found;
+    shared += found >= 0;
+  }
+  const auto row = [&](const int64_t* source) {
+    Tensor result = allocate(kOp, {1, shared}, a.options());
+    std::copy_n(source, shared, result.mutable_data_ptr<int64_t>());
+    return result;
+  };
+  return {row(position), row(partner)};
+}
+
+// The entries that both patterns have: their positions in each, and their indices.
+std::tuple<Tensor, Tensor, Tensor> sparse_intersect(const MaybeTensor& compressed, const Tensor& indices,
+                                                    const MaybeTensor& other_compressed, const Tensor& other_indices,
+                                                    c10::SymIntArrayRef size) {
+  check_same_device(kOp, "indices", indices, "other_indices", other_indices);
+  const auto [in_a, in_b] = match_keys(sparse_keys(compressed, indices, size, size),
+                                       sparse_keys(other_compressed, other_indices, size, size));
+  const int64_t shared = in_a.numel(), dims = compressed ? 1 : size.size(), bytes = indices.itemsize();
+  const Tensor kept = allocate(kOp, compressed ? Shape{shared} : Shape{dims, shared}, indices.options());
+  const CheckedEntries entries({std::nullopt, in_a, {indices.size(-1)}}, {indices.size(-1)}, {indices.stride(-1)});
+  for (int64_t d = 0; d < dims; ++d) {
+    entries.run([&](const SparseKernels& kernels) {
+      return kernels.gather(
+          entries, {static_cast<const char*>(indices.const_data_ptr()) + d * indices.stride(0) * bytes, 0, nullptr, 1,
+                    static_cast<char*>(kept.mutable_data_ptr()) + d * shared * bytes, kept.scalar_type()});
+    });
+  }
+  return {in_a, in_b, kept};
 }
 
 void check_values(const Pattern& pattern, const Tensor& values) {
@@ -204,8 +243,9 @@ std::tuple<Tensor, Tensor> coo_mul_coo(const Tensor& indices, const Tensor& valu
 std::tuple<Tensor, Tensor, Tensor> csr_mul_csr(const Tensor& crow, const Tensor& col, const Tensor& values,
                                                const Tensor& other_crow, const Tensor& other_col,
                                                const Tensor& other_values, c10::SymIntArrayRef size) {
-  const auto [pattern, product] = mul_matching(checked_pattern(crow, col, values, size), values,
-                                               checked_pattern(other_crow, other_col, other_values, size), other_values);
+  const auto [pattern, product] =
+      mul_matching(checked_pattern(crow, col, values, size), values,
+                   checked_pattern(other_crow, other_col, other_values, size), other_values);
   return {*pattern.compressed, pattern.indices, product};
 }
 
@@ -214,10 +254,6 @@ std::tuple<Tensor, Tensor, Tensor> csr_mul_csr(const Tensor& crow, const Tensor&
 Tensor with_dims(Tensor tensor, int64_t dims, int64_t at) {
   while (tensor.dim() < dims) tensor = tensor.unsqueeze(at);
   return tensor;
-}
-
-Pattern positions_in(const Tensor& positions, const SymInt& size) {
-  return {std::nullopt, positions.unsqueeze(0), {size}};
 }
 
 Tensor gather_mul(const Tensor& dense, const Pattern& pattern, const MaybeTensor& values) {
@@ -241,37 +277,45 @@ Pattern checked_copy(const Pattern& pattern) {
   const CheckedEntries entries(pattern, std::vector<int64_t>(pattern.dims(), 1));
   const Tensor indices = allocate(kOp, pattern.indices.sym_sizes(), pattern.indices.options());
   entries.run([&](const SparseKernels& kernels) { return kernels.copy_indices(entries, indices.data_ptr()); });
-  return {pattern.compressed ? MaybeTensor(pattern.compressed->clone()) : std::nullopt, indices, pattern.size};
+  if (!pattern.compressed) return {std::nullopt, indices, pattern.size};
+  return {allocate(kOp, pattern.compressed->sym_sizes(), pattern.compressed->options()).copy_(*pattern.compressed),
+          indices, pattern.size};
 }
 
 std::pair<Pattern, Tensor> mul_matching(const Pattern& a, const Tensor& a_values, const Pattern& b,
                                         const Tensor& b_values) {
   TORCH_CHECK(a.dims() == b.dims(), kOp, ": the operands have ", a.dims(), " and ", b.dims(), " sparse dims.");
-  const auto [in_a, in_b] = Operator<sparse_match>::call(flat_positions(a, a.size), flat_positions(b, a.size));
-  const Pattern of_a = positions_in(in_a, a.count());
-  Tensor values = gather_mul(b_values, positions_in(in_b, b.count()), gather_mul(a_values, of_a));
-  if (!a.compressed) return {{std::nullopt, a.indices.gather(1, in_a.expand_symint({a.dims(), -1})), a.size}, values};
+  const auto [in_a, in_b, indices] =
+      Operator<sparse_intersect>::call(a.compressed, a.indices, b.compressed, b.indices, a.size);
+  Tensor values =
+      gather_mul(b_values, {std::nullopt, in_b, {b.count()}}, gather_mul(a_values, {std::nullopt, in_a, {a.count()}}));
+  if (!a.compressed) return {{std::nullopt, indices, a.size}, values};
   const Tensor starts = a.compressed->to(at::kLong).contiguous();
-  const Tensor compressed = at::searchsorted(in_a, starts, /*out_int32=*/a.compressed->scalar_type() == at::kInt);
-  return {{compressed, gather_mul(a.indices, of_a), a.size}, values};
+  return {{at::searchsorted(in_a[0], starts, /*out_int32=*/a.compressed->scalar_type() == at::kInt), indices, a.size},
+          values};
 }
 
 TORCH_LIBRARY_FRAGMENT(ragged, library) {
-  Operator<sparse_keys>::define(library,
-                                "_sparse_keys(Tensor? compressed, Tensor indices, SymInt[] size, SymInt[] shape) -> Tensor");
+  Operator<sparse_keys>::define(
+      library, "_sparse_keys(Tensor? compressed, Tensor indices, SymInt[] size, SymInt[] shape) -> Tensor");
   Operator<sparse_gather>::define(
-      library, "_sparse_gather(Tensor dense, Tensor? compressed, Tensor indices, SymInt[] size, Tensor? values) -> Tensor",
+      library,
+      "_sparse_gather(Tensor dense, Tensor? compressed, Tensor indices, SymInt[] size, Tensor? values) -> Tensor",
       sparse_gather_with_history);
-  Operator<sparse_match>::define(library, "_sparse_match(Tensor keys, Tensor other_keys) -> (Tensor, Tensor)");
+  Operator<sparse_intersect>::define(library,
+                                     "_sparse_intersect(Tensor? compressed, Tensor indices, Tensor? other_compressed, "
+                                     "Tensor other_indices, SymInt[] size) -> (Tensor, Tensor, Tensor)");
   define_composite(library, "coo_mul_dense(Tensor indices, Tensor values, SymInt[] size, Tensor dense) -> Tensor",
                    coo_mul_dense);
   define_composite(
-      library, "csr_mul_dense(Tensor crow_indices, Tensor col_indices, Tensor values, SymInt[] size, Tensor dense) -> Tensor",
+      library,
+      "csr_mul_dense(Tensor crow_indices, Tensor col_indices, Tensor values, SymInt[] size, Tensor dense) -> Tensor",
       csr_mul_dense);
-  define_composite(library,
-                   "coo_mul_coo(Tensor indices, Tensor values, Tensor other_indices, Tensor other_values, SymInt[] size) "
-                   "-> (Tensor indices, Tensor values)",
-                   coo_mul_coo);
+  define_composite(
+      library,
+      "coo_mul_coo(Tensor indices, Tensor values, Tensor other_indices, Tensor other_values, SymInt[] size) "
+      "-> (Tensor indices, Tensor values)",
+      coo_mul_coo);
   define_composite(library,
                    "csr_mul_csr(Tensor crow_indices, Tensor col_indices, Tensor values, Tensor other_crow_indices, "
                    "Tensor other_col_indices, Tensor other_values, SymInt[] size) "

@@ -15,9 +15,6 @@ struct Pattern {
   int64_t dims() const { return size.size(); }
 };
 
-// The entries of a 1-D tensor of `size`.
-Pattern positions_in(const Tensor& positions, const SymInt& size);
-
 // values * dense[entries], or without values just dense[entries]. `dense` broadcasts to the pattern and the values.
 Tensor gather_mul(const Tensor& dense, const Pattern& pattern, const std::optional<Tensor>& values = std::nullopt);
 

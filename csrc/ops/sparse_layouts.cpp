@@ -1,5 +1,7 @@
 #include "ops/sparse_layouts.h"
 
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors.h>
@@ -15,6 +17,20 @@ namespace ragged {
 namespace {
 
 constexpr const char* kOp = "sparse_mul";
+
+// Reading the arrays directly spares a small call a third of its time.
+template <class Impl>
+const Impl& arrays_of(const Tensor& sparse) {
+  const auto* impl = dynamic_cast<const Impl*>(sparse.unsafeGetTensorImpl());
+  TORCH_CHECK(impl, kOp, ": a sparse tensor wrapped by torch.func or a subclass is not supported. Use coo_mul_dense ",
+              "and the other operators on indices and values.");
+  return *impl;
+}
+
+// A sparse tensor may hold the very tensor that it was built from.
+Tensor untracked(const Tensor& values) {
+  return values.requires_grad() ? values.tensor_data() : values;
+}
 
 int64_t product_of(c10::SymIntArrayRef sizes) {
   return checked_product(kOp, C10_AS_INTARRAYREF_SLOW(sizes));
@@ -34,7 +50,8 @@ Tensor unravel(Tensor positions, c10::SymIntArrayRef shape) {
 std::pair<Tensor, Tensor> repeat_columns(const Tensor& indices, c10::SymIntArrayRef shape) {
   const int64_t entries = indices.size(1), times = entries > 0 ? product_of(shape) : 0;
   checked_product(kOp, {entries, times});
-  return {indices.repeat_interleave(times, 1), unravel(at::arange(times, indices.options()), shape).repeat({1, entries})};
+  return {indices.repeat_interleave(times, 1),
+          unravel(at::arange(times, indices.options()), shape).repeat({1, entries})};
 }
 
 void swap_last_rows(const Tensor& coordinates, int64_t dims) {
@@ -46,12 +63,17 @@ void swap_last_rows(const Tensor& coordinates, int64_t dims) {
 Tensor batched_coordinates(const Tensor& compressed, const Tensor& plain, const Shape& grid) {
   const auto lines = c10::SymIntArrayRef(grid).slice(0, grid.size() - 1);
   const Tensor starts = compressed.to(at::kLong).flatten(0, -2), counts = starts.diff();
-  const Tensor bad = starts.select(1, 0).ne(0).logical_or(starts.select(1, -1).ne(plain.size(-1)))
-                         .logical_or(counts.lt(0).any(1)).logical_or(starts.lt(0).any(1)).nonzero();
+  const Tensor bad = starts.select(1, 0)
+                         .ne(0)
+                         .logical_or(starts.select(1, -1).ne(plain.size(-1)))
+                         .logical_or(counts.lt(0).any(1))
+                         .logical_or(starts.lt(0).any(1))
+                         .nonzero();
   if (bad.numel() > 0) {
     const int64_t batch = bad[0].item<int64_t>();
     const Tensor on_host = starts[batch].cpu().contiguous();
-    check_host_offsets(c10::str(kOp, ", in batch ", batch).c_str(), "crow_indices", {{on_host.const_data_ptr()}, counts.size(1), plain.size(-1)});
+    check_host_offsets(c10::str(kOp, ", in batch ", batch).c_str(), "crow_indices",
+                       {{on_host.const_data_ptr()}, counts.size(1), plain.size(-1)});
   }
   return at::cat({unravel(at::repeat_interleave(counts.flatten()), lines), plain.reshape({1, plain.numel()})});
 }
@@ -61,13 +83,15 @@ Tensor batched_coordinates(const Tensor& compressed, const Tensor& plain, const 
 Format::Format(const Tensor& sparse) : layout(sparse.layout()), size(sparse.sizes()), index_dtype(at::kLong) {
   sparse_dims = sparse.dim() - sparse.dense_dim();
   if (is_coo()) return;
-  index_dtype = (by_columns() ? sparse.row_indices() : sparse.col_indices()).scalar_type();
-  TORCH_CHECK(sparse_dims >= 2 && sparse_dims <= sparse.dim(), kOp, ": values has shape ", sparse.values().sizes(),
+  const auto& arrays = arrays_of<at::SparseCsrTensorImpl>(sparse);
+  index_dtype = arrays.plain_indices().scalar_type();
+  TORCH_CHECK(sparse_dims >= 2 && sparse_dims <= sparse.dim(), kOp, ": values has shape ", arrays.values().sizes(),
               ", which does not fit the size ", sparse.sizes(), ".");
   if (layout != at::kSparseBsr && layout != at::kSparseBsc) return;
-  block = at::DimVector(sparse.values().sizes().slice(sparse_dims - 1, 2));
-  TORCH_CHECK(block[0] > 0 && block[1] > 0 && size[sparse_dims - 2] % block[0] == 0 && size[sparse_dims - 1] % block[1] == 0,
-              kOp, ": blocks of ", at::IntArrayRef(block), " do not tile the size ", sparse.sizes(), ".");
+  block = at::DimVector(arrays.values().sizes().slice(sparse_dims - 1, 2));
+  TORCH_CHECK(
+      block[0] > 0 && block[1] > 0 && size[sparse_dims - 2] % block[0] == 0 && size[sparse_dims - 1] % block[1] == 0,
+      kOp, ": blocks of ", at::IntArrayRef(block), " do not tile the size ", sparse.sizes(), ".");
 }
 
 Shape Format::grid() const {
@@ -111,10 +135,13 @@ Parts take_apart(const Tensor& sparse) {
   at::AutoDispatchBelowADInplaceOrView guard;
   const Format format(sparse);
   const Shape grid = format.grid();
-  if (format.is_coo()) return {format, {std::nullopt, sparse._indices(), grid}, sparse._values(), sparse.is_coalesced()};
-
-  const Tensor compressed = format.by_columns() ? sparse.ccol_indices() : sparse.crow_indices();
-  const Tensor plain = format.by_columns() ? sparse.row_indices() : sparse.col_indices(), values = sparse.values();
+  if (format.is_coo()) {
+    const auto& arrays = arrays_of<at::SparseTensorImpl>(sparse);
+    return {format, {std::nullopt, arrays.indices(), grid}, untracked(arrays.values()), arrays.coalesced()};
+  }
+  const auto& arrays = arrays_of<at::SparseCsrTensorImpl>(sparse);
+  const Tensor &compressed = arrays.compressed_indices(), &plain = arrays.plain_indices(),
+               values = untracked(arrays.values());
   Shape compressed_shape(grid.begin(), grid.end() - 1), plain_shape = compressed_shape;
   compressed_shape.back() += 1;
   plain_shape.back() = plain.size(-1);
@@ -125,20 +152,26 @@ Parts take_apart(const Tensor& sparse) {
               kOp, ": crow_indices, col_indices and values have the shapes ", compressed.sizes(), ", ", plain.sizes(),
               " and ", values.sizes(), ", which do not fit the size ", sparse.sizes(), ".");
   if (!format.batched()) return {format, {compressed, plain, grid}, values, true};
-  return {format, {std::nullopt, batched_coordinates(compressed, plain, grid), grid}, values.flatten(0, plain.dim() - 1), true};
+  return {format,
+          {std::nullopt, batched_coordinates(compressed, plain, grid), grid},
+          values.flatten(0, plain.dim() - 1),
+          true};
 }
 
 Tensor assemble(const Parts& parts) {
   at::AutoDispatchBelowADInplaceOrView guard;
   const Format& format = parts.format;
-  Tensor values = parts.values.resolve_conj().resolve_neg().contiguous();
+  Tensor values = parts.values.contiguous();
+  if (values.is_conj() || values.is_neg()) values = values.resolve_conj().resolve_neg();
+  values = untracked(values);
   const auto options = values.options().layout(format.layout);
   if (format.is_coo()) {
     return at::_sparse_coo_tensor_with_dims_and_tensors(format.sparse_dims, values.dim() - 1, format.size,
                                                         parts.pattern.indices, values, options, parts.coalesced);
   }
   if (parts.pattern.compressed) {
-    return at::_sparse_compressed_tensor_unsafe(*parts.pattern.compressed, parts.pattern.indices, values, format.size, options);
+    return at::_sparse_compressed_tensor_unsafe(*parts.pattern.compressed, parts.pattern.indices, values, format.size,
+                                                options);
   }
   // Every batch has the same number of entries.
   const Shape grid = format.grid();
@@ -153,7 +186,8 @@ Tensor assemble(const Parts& parts) {
   values = values.unflatten_symint(0, shape);
   shape.back() = lines + 1;
   const Tensor bounds = at::arange(lines + 1, line.options()).expand_symint(shape).contiguous();
-  return at::_sparse_compressed_tensor_unsafe(at::searchsorted(line, bounds).to(dtype), plain, values, format.size, options);
+  return at::_sparse_compressed_tensor_unsafe(at::searchsorted(line, bounds).to(dtype), plain, values, format.size,
+                                              options);
 }
 
 Tensor coordinates(const Pattern& pattern) {
@@ -175,7 +209,10 @@ Parts broadcast(const Parts& parts, at::IntArrayRef size) {
   indices.narrow(0, added, dims - added).add_(repeated);
   const Tensor order = flat_positions({std::nullopt, indices, grid}, grid).argsort(/*stable=*/true, 0);
   const Tensor source = order.div(greater(product_of(repeats), 1), "trunc");
-  return {format, {std::nullopt, indices.index_select(1, order), grid}, parts.values.index_select(0, source), parts.coalesced};
+  return {format,
+          {std::nullopt, indices.index_select(1, order), grid},
+          parts.values.index_select(0, source),
+          parts.coalesced};
 }
 
 Elements split_entries(const Parts& parts, int64_t dims, int64_t sparse_dims) {
@@ -204,7 +241,8 @@ Parts group_elements(const Elements& elements, const Format& format, const std::
 
   const Shape grid = format.grid(), entry_shape = format.entry_shape();
   const Tensor keys = flat_positions({std::nullopt, outer, grid}, grid);
-  const Tensor entry_keys = kept ? flat_positions(*kept, grid) : std::get<0>(at::unique_consecutive(std::get<0>(keys.sort())));
+  const Tensor entry_keys =
+      kept ? flat_positions(*kept, grid) : std::get<0>(at::unique_consecutive(std::get<0>(keys.sort())));
   TORCH_CHECK(!kept || entry_keys.numel() < 2 || entry_keys.diff().gt(0).all().item<bool>(), kOp,
               ": the indices within each row of a compressed tensor must be sorted and distinct.");
   Shape shape{entry_keys.size(0)};
@@ -213,7 +251,8 @@ Parts group_elements(const Elements& elements, const Format& format, const std::
   const Tensor places = at::cat({at::searchsorted(entry_keys, keys).unsqueeze(0), inner});
   const Tensor values = elements.values.new_zeros_symint(shape_of({product_of(slots)}, elements.values, 1))
                             .index_put_({flat_positions({std::nullopt, places, slots}, slots)}, elements.values);
-  return {format, kept ? *kept : Pattern{std::nullopt, unravel(entry_keys, grid), grid}, values.view_symint(shape), true};
+  return {format, kept ? *kept : Pattern{std::nullopt, unravel(entry_keys, grid), grid}, values.view_symint(shape),
+          true};
 }
 
 }  // namespace ragged

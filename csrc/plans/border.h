@@ -39,6 +39,13 @@ struct BorderPlan : Trusted {
     }
     return {data + offset, columns.kept - column, columns.stride, element_stride};
   }
+
+  int64_t line_rows() const { return columns.size; }
+  int64_t lines_alike(const Place& place) const {
+    const int64_t line = place.item - lines.before;
+    return line < 0 ? -line : line < lines.kept ? lines.kept - line : lines.size - place.item;
+  }
+  int64_t line_stride(const Place&) const { return lines.stride; }
 };
 
 }  // namespace ragged

@@ -29,8 +29,9 @@ struct ListedItems : Trusted {
   int64_t few_starts[kFew + 1];
 
   RAGGED_INLINE Offsets offsets() const { return {{many ? many_starts : few_starts}, items, total}; }
+  RAGGED_INLINE const Rows& rows(int64_t item) const { return (many ? many : few)[item]; }
   RAGGED_INLINE Run from(int64_t item, int64_t position, int64_t line = 0) const {
-    return (many ? many : few)[item].from(position, line);
+    return rows(item).from(position, line);
   }
 };
 
@@ -42,6 +43,9 @@ struct JoinPlan : Trusted {
   RAGGED_INLINE Run run(const Place& place, int64_t position) const {
     return items.from(place.item, position, place.outer);
   }
+  int64_t line_rows() const { return items.total; }
+  int64_t lines_alike(const Place&) const { return kRest; }
+  int64_t line_stride(const Place& place) const { return items.rows(place.item).line_stride; }
 };
 
 }  // namespace ragged

@@ -4,6 +4,10 @@
 //   groups()              the division: Even or Uneven
 //   run(place, position)  where the rows from `position` in that group on come from
 //   checks(), valid(i)    conditions on its index arrays, which the GPU driver asserts as it copies
+// If its output is lines that are made alike, it may let the CPU driver copy many short ones at a time:
+//   line_rows()           the rows of a line
+//   lines_alike(place)    how many lines, from this one on, have the same runs
+//   line_stride(place)    how far this group's source moves from line to line
 #pragma once
 
 #include "core/portable.h"

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 
 #include "core/kernels.h"
+#include "python/direct.h"
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.attr("torch_version") = C10_STRINGIZE(RAGGED_TORCH_VERSION);
@@ -10,5 +11,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 #else
   module.attr("cuda_build") = pybind11::none();
 #endif
+  module.def("direct_call", ragged::direct_call);
   module.def("emulate_grid", ragged::emulate_grid);
 }

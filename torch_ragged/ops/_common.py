@@ -4,11 +4,29 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import torch
+from torch.compiler import is_dynamo_compiling
+
+from .. import _C
 
 Number: TypeAlias = bool | int | float | complex
 Side: TypeAlias = Literal["left", "right"]
 
-ragged = torch.ops.ragged
+
+class _DirectCalls:
+    """Each operator by name, without the microseconds that torch.ops takes to parse arguments."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        call = _C.direct_call(f"ragged::{name}", "", getattr(torch.ops.ragged, name).default)
+        setattr(self, name, call)
+        return call
+
+
+_direct: Any = _DirectCalls()
+
+
+def ragged() -> Any:
+    """The operators. A call is fastest if it gives every argument, in the order of the schema."""
+    return torch.ops.ragged if is_dynamo_compiling() else _direct
 
 
 def fake(name: str) -> Callable[[Callable[..., Any]], Any]:

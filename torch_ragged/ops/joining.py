@@ -1,4 +1,4 @@
-"""Joining and padding. The fake kernels of the operators on lists and of constant_pad_nd are their C++ kernels."""
+"""Joining and padding. cat, pad_sequence and constant_pad_nd need no fake kernel: their C++ ones take symbolic sizes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,26 +11,26 @@ from ._common import Number, Side, fake, new_size, ragged
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Like ``torch.cat``. A tensor of shape ``(0,)`` is skipped on any dim."""
-    return ragged.cat.default(tensors, dim)
+    return ragged().cat(tensors, dim)
 
 
 def constant_pad_nd(input: Tensor, pad: Sequence[int], value: Number = 0) -> Tensor:
     """Like ``F.pad`` with a constant. Negative pads crop, down to a size of 0."""
-    return ragged.constant_pad_nd.default(input, pad, value)
+    return ragged().constant_pad_nd(input, pad, value)
 
 
 def nested_tensor(
     tensors: Sequence[Tensor], *, device: torch.device | str | None = None, pin_memory: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Joins items that differ in their first dim into ``(values, offsets)``."""
-    return ragged.nested_tensor.default(tensors, device=device, pin_memory=pin_memory)
+    return ragged().nested_tensor(tensors, device=device, pin_memory=pin_memory)
 
 
 def pad_sequence(
     tensors: Sequence[Tensor], batch_first: bool = False, padding_value: Number = 0, padding_side: Side = "right"
 ) -> Tensor:
     """Pads items that differ in their first dim to the longest, in one pass."""
-    return ragged.pad_sequence.default(tensors, batch_first, padding_value, padding_side)
+    return ragged().pad_sequence(tensors, batch_first, padding_value, padding_side)
 
 
 def to_padded(
@@ -43,14 +43,14 @@ def to_padded(
     truncate: bool = False,
 ) -> Tensor:
     """The padded form, ``(B, max_length, *rest)``. With ``truncate``, a longer item keeps its first rows."""
-    return ragged.to_padded.default(values, offsets, padding_value, max_length, side=side, truncate=truncate)
+    return ragged().to_padded(values, offsets, padding_value, max_length, side=side, truncate=truncate)
 
 
 def from_padded(
     padded: Tensor, offsets: Tensor, total_length: int | None = None, *, side: Side = "right", truncated: bool = False
 ) -> Tensor:
     """The values of a padded batch. With ``truncated``, rows that did not fit come back as zeros."""
-    return ragged.from_padded.default(padded, offsets, total_length, side=side, truncated=truncated)
+    return ragged().from_padded(padded, offsets, total_length, side=side, truncated=truncated)
 
 
 @fake("to_padded")
@@ -61,3 +61,10 @@ def _(values: Tensor, offsets: Tensor, padding_value: Number = 0, max_length: in
 @fake("from_padded")
 def _(padded: Tensor, offsets: Tensor, total_length: int | None = None, **_: Any) -> Tensor:
     return padded.new_empty(new_size() if total_length is None else total_length, *padded.shape[2:])
+
+
+@fake("nested_tensor")
+def _(tensors: list[Tensor], *, device: torch.device | None = None, pin_memory: bool = False) -> tuple[Tensor, Tensor]:
+    values = cat(tensors) if tensors else torch.empty(0)
+    values = values.new_empty(values.shape, device=device)
+    return values, values.new_empty(len(tensors) + 1, dtype=torch.int64)

@@ -10,7 +10,7 @@ Packed = tuple[Tensor, Tensor, Tensor, Tensor]
 
 def pack_padded(input: Tensor, lengths: Tensor, batch_first: bool = False, enforce_sorted: bool = True) -> Packed:
     """Packs a padded batch into ``(data, batch_sizes, sorted_indices, unsorted_indices)``."""
-    return ragged.pack_padded.default(input, lengths, batch_first, enforce_sorted)
+    return ragged().pack_padded(input, lengths, batch_first, enforce_sorted)
 
 
 def pad_packed(
@@ -22,22 +22,22 @@ def pad_packed(
     total_length: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Unpacks into ``(padded, lengths)``."""
-    return ragged.pad_packed.default(data, batch_sizes, unsorted_indices, batch_first, padding_value, total_length)
+    return ragged().pad_packed(data, batch_sizes, unsorted_indices, batch_first, padding_value, total_length)
 
 
 def to_packed(values: Tensor, offsets: Tensor, enforce_sorted: bool = False) -> Packed:
     """Packs a ragged batch, with no padded form between."""
-    return ragged.to_packed.default(values, offsets, enforce_sorted)
+    return ragged().to_packed(values, offsets, enforce_sorted)
 
 
 def from_packed(data: Tensor, batch_sizes: Tensor, unsorted_indices: Tensor | None) -> tuple[Tensor, Tensor]:
     """Unpacks into ``(values, offsets)``, with no padded form between."""
-    return ragged.from_packed.default(data, batch_sizes, unsorted_indices)
+    return ragged().from_packed(data, batch_sizes, unsorted_indices)
 
 
 def invert_permutation(permutation: Tensor) -> Tensor:
     """The indices that undo ``permutation``."""
-    return ragged.invert_permutation.default(permutation)
+    return ragged().invert_permutation(permutation)
 
 
 def _fake_packed(data: Tensor, items: int) -> Packed:

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import _C
 from ._common import Number, fake, new_size, ragged
+
+_mul_number = _C.direct_call("ragged::sparse_mul", "Scalar", torch.ops.ragged.sparse_mul.Scalar)
 
 
 def sparse_mul(input: Tensor | Number, other: Tensor | Number) -> Tensor:
@@ -13,30 +16,32 @@ def sparse_mul(input: Tensor | Number, other: Tensor | Number) -> Tensor:
     if not isinstance(input, Tensor):
         input, other = other, input
     if isinstance(other, Tensor):
-        return ragged.sparse_mul.default(input, other)
-    return ragged.sparse_mul.Scalar(input, other)
+        return ragged().sparse_mul(input, other)
+    return _mul_number(input, other)
 
 
 def sparse_zero_(input: Tensor) -> Tensor:
     """Removes all entries, and keeps the layout, the block size and the sparse and dense dims."""
-    return ragged.sparse_zero_.default(input)
+    return ragged().sparse_zero_(input)
 
 
 def coo_mul_dense(indices: Tensor, values: Tensor, size: Sequence[int], dense: Tensor) -> Tensor:
     """The values of a COO tensor of ``size`` times ``dense``, which broadcasts to ``size``."""
-    return ragged.coo_mul_dense.default(indices, values, size, dense)
+    return ragged().coo_mul_dense(indices, values, size, dense)
 
 
-def csr_mul_dense(crow_indices: Tensor, col_indices: Tensor, values: Tensor, size: Sequence[int], dense: Tensor) -> Tensor:
+def csr_mul_dense(
+    crow_indices: Tensor, col_indices: Tensor, values: Tensor, size: Sequence[int], dense: Tensor
+) -> Tensor:
     """The values of a CSR matrix of ``size`` times ``dense``, which broadcasts to ``size``."""
-    return ragged.csr_mul_dense.default(crow_indices, col_indices, values, size, dense)
+    return ragged().csr_mul_dense(crow_indices, col_indices, values, size, dense)
 
 
 def coo_mul_coo(
     indices: Tensor, values: Tensor, other_indices: Tensor, other_values: Tensor, size: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     """The indices and values of the product of two coalesced COO tensors of ``size``."""
-    return ragged.coo_mul_coo.default(indices, values, other_indices, other_values, size)
+    return ragged().coo_mul_coo(indices, values, other_indices, other_values, size)
 
 
 def csr_mul_csr(
@@ -50,7 +55,7 @@ def csr_mul_csr(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The crow indices, column indices and values of the product of two CSR matrices of ``size``."""
     other = other_crow_indices, other_col_indices, other_values
-    return ragged.csr_mul_csr.default(crow_indices, col_indices, values, *other, size)
+    return ragged().csr_mul_csr(crow_indices, col_indices, values, *other, size)
 
 
 @fake("_sparse_keys")
@@ -63,7 +68,7 @@ def _(dense: Tensor, compressed: Tensor | None, indices: Tensor, size: list[int]
     return dense.new_empty(indices.shape[-1], *dense.shape[len(size) :])
 
 
-@fake("_sparse_match")
-def _(keys: Tensor, other_keys: Tensor) -> tuple[Tensor, Tensor]:
-    shared = new_size()
-    return keys.new_empty(shared), keys.new_empty(shared)
+@fake("_sparse_intersect")
+def _(compressed: Tensor | None, indices: Tensor, *other: object) -> tuple[Tensor, Tensor, Tensor]:
+    positions = indices.new_empty(1, shared := new_size(), dtype=torch.int64)
+    return positions, positions.new_empty(1, shared), indices.new_empty(*indices.shape[:-1], shared)

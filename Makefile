@@ -1,0 +1,48 @@
+# Each target sets up $(VENV) and builds in place first. For another torch: make test TORCH=2.14.1
+TORCH ?= 2.13.0
+VENV ?= .venv-$(TORCH)
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export PYTHONPATH := $(CURDIR)
+SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+BUILD = python setup.py -q build --build-base build/$(TORCH) build_ext --inplace
+
+.PHONY: build demo test lint format bench gpu-check
+
+$(VENV)/ready: requirements-dev.txt
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install -q torch==$(TORCH) -r requirements-dev.txt
+	touch $@
+
+build: $(VENV)/ready
+	rm -f torch_ragged/_C.*.so
+	$(BUILD)
+
+demo: build
+	python docs/examples/demo.py
+
+test: build
+	python -m pytest -q -n 2 --dist loadgroup $(ARGS)
+
+lint: $(VENV)/ready
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(SOURCES)
+
+format: $(VENV)/ready
+	ruff format .
+	ruff check --fix .
+	clang-format -i $(SOURCES)
+
+bench: build
+	pip install -q --no-deps fbgemm-gpu-cpu==1.8.0
+	python -m benchmarks $(ARGS)
+
+# Uses the python on PATH and installs nothing, so it needs no network.
+gpu-check: VENV = none
+gpu-check: TORCH = gpu
+gpu-check:
+	python -c "import torch; print(torch.cuda.get_device_name())"
+	$(BUILD)
+	python -m torch_ragged
+	bash test/gpu_check.sh

@@ -1,0 +1,111 @@
+"""A call of each operator that the compiler takes, at a size that grows with `n`."""
+
+import torch
+from support import offsets_of
+
+from torch_ragged import ops
+
+SAMPLES = {}
+
+
+def sample(function):
+    SAMPLES[function.__name__] = function
+    return function
+
+
+class Inputs:
+    def __init__(self, n, device):
+        self.n, self.device = n, device
+        self.lengths = [n + 2, *range(1, n + 1), 2]
+        self.items, self.total, self.longest = len(self.lengths), sum(self.lengths), n + 2
+        self.offsets = offsets_of(self.lengths, device)
+        self.values = self.leaf(self.total, 3)
+
+    def leaf(self, *shape):
+        return torch.randn(shape, device=self.device, requires_grad=True)
+
+    def packed(self):
+        data, sizes, _, ranks = ops.to_packed(self.values.detach(), self.offsets)
+        return data.requires_grad_(), sizes, ranks
+
+    def sparse(self, layout):
+        matrix = torch.rand(self.n + 20, self.n + 30, device=self.device).sub(0.5).relu().to_sparse(layout=layout)
+        indices = [matrix.indices()] if layout == torch.sparse_coo else [matrix.crow_indices(), matrix.col_indices()]
+        return *(
+            x.clone(memory_format=torch.contiguous_format) for x in indices
+        ), matrix.values().clone().requires_grad_()
+
+
+@sample
+def cat(x):
+    return [x.leaf(3, x.n), x.leaf(0), x.leaf(3, x.total)], 1
+
+
+@sample
+def nested_tensor(x):
+    return ([x.leaf(x.n, 3), x.values],)
+
+
+@sample
+def pad_sequence(x):
+    return [x.leaf(x.n, 3), x.values], True, 1.5, "left"
+
+
+@sample
+def constant_pad_nd(x):
+    return x.values, [2, -1, -1, 3], 1.5
+
+
+@sample
+def to_padded(x):
+    return x.values, x.offsets, 1.5
+
+
+@sample
+def from_padded(x):
+    return x.leaf(x.items, x.longest + 7, 3), x.offsets
+
+
+@sample
+def pack_padded(x):
+    return x.leaf(x.longest + 7, x.items, 3), torch.tensor(x.lengths), False, False
+
+
+@sample
+def to_packed(x):
+    return x.values, x.offsets
+
+
+@sample
+def pad_packed(x):
+    return *x.packed(), True
+
+
+@sample
+def from_packed(x):
+    return x.packed()
+
+
+@sample
+def invert_permutation(x):
+    return (torch.randperm(x.n, device=x.device),)
+
+
+@sample
+def coo_mul_dense(x):
+    return *x.sparse(torch.sparse_coo), [x.n + 20, x.n + 30], x.leaf(x.n + 30)
+
+
+@sample
+def csr_mul_dense(x):
+    return *x.sparse(torch.sparse_csr), [x.n + 20, x.n + 30], x.leaf(x.n + 20, x.n + 30)
+
+
+@sample
+def coo_mul_coo(x):
+    return *x.sparse(torch.sparse_coo), *x.sparse(torch.sparse_coo), [x.n + 20, x.n + 30]
+
+
+@sample
+def csr_mul_csr(x):
+    return *x.sparse(torch.sparse_csr), *x.sparse(torch.sparse_csr), [x.n + 20, x.n + 30]
