@@ -21,7 +21,7 @@ demo: build
 	python docs/examples/demo.py
 
 test: build
-	python -m pytest -q -n 2 --dist loadgroup $(ARGS)
+	OMP_WAIT_POLICY=passive python -m pytest -q -n 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/ready
 	ruff check .

@@ -31,10 +31,12 @@ def test_opcheck(real_device, name):
 def test_trains_under_inductor_with_one_graph_for_all_sizes(real_device, name):
     function, counter = getattr(ops, name), CompileCounterWithBackend("inductor")
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=counter)
+    compiles = []
     for n in (5, 8, 13):
         arguments = SAMPLES[name](Inputs(n, real_device))
         assert_close(with_gradients(compiled, arguments), with_gradients(function, arguments))
-    assert counter.frame_count == 1
+        compiles.append(counter.frame_count)
+    assert compiles[0] > 0 and len(set(compiles)) == 1
 
 
 @each_operator

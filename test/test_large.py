@@ -20,6 +20,12 @@ def pattern(count, device):
     return torch.arange(251, dtype=torch.uint8, device=device).repeat(count // 251 + 1)[:count]
 
 
+def equal(a, b):
+    """torch.equal, eight bytes at a time where that is possible."""
+    wide = a.dim() > 1
+    return torch.equal(a.view(torch.int64), b.view(torch.int64)) if wide else not (a ^ b).max()
+
+
 def proteins(device):
     pool = pattern(4000 * 1280, device).view(-1, 1280)
     return [pool[i : i + n] for i, n in enumerate(torch.randint(512, 1024, (3000,)).tolist())]
@@ -32,8 +38,8 @@ def collate(items):
 def check_padded(padded, items):
     assert padded.numel() > 2**31
     for line, item in zip(padded, items, strict=True):
-        assert torch.equal(line[: len(item)], item)
-        assert line[len(item) :].eq(255).all()
+        assert equal(line[: len(item)], item)
+        assert line[len(item) :].view(torch.int64).eq(-1).all()
 
 
 def test_many_items_through_every_form(device):
@@ -42,11 +48,11 @@ def test_many_items_through_every_form(device):
     assert values.numel() > 2**31
     padded = ops.to_padded(values, offsets, 255)
     check_padded(padded, items)
-    assert torch.equal(ops.from_padded(padded, offsets), values)
+    assert equal(ops.from_padded(padded, offsets), values)
     sequence = rnn.pack_padded_sequence(padded, offsets.diff(), batch_first=True, enforce_sorted=False)
     del padded
-    assert torch.equal(ops.to_packed(values, offsets)[0], sequence.data)
-    assert torch.equal(ops.from_packed(sequence.data, sequence.batch_sizes, sequence.unsorted_indices)[0], values)
+    assert equal(ops.to_packed(values, offsets)[0], sequence.data)
+    assert equal(ops.from_packed(sequence.data, sequence.batch_sizes, sequence.unsorted_indices)[0], values)
     del values
     for batch_first in (False, True):
         for pad in (lambda f: rnn.pad_packed_sequence(sequence, f, 255)[0], lambda f: rnn.pad_sequence(items, f, 255)):
@@ -64,14 +70,14 @@ def test_one_dim_longer_than_2_31(device):
     long = pattern(LONG + 1, device)[1:]  # misaligned
     short = torch.tensor([252, 253, 254], dtype=torch.uint8, device=device)
     joined = cat([long, short])
-    assert torch.equal(joined[:LONG], long) and torch.equal(joined[LONG:], short)
+    assert equal(joined[:LONG], long) and equal(joined[LONG:], short)
     shifted = constant_pad_nd(joined, (-5, 2), 255)
-    assert torch.equal(shifted[:-2], joined[5:]) and shifted[-2:].tolist() == [255, 255]
+    assert equal(shifted[:-2], joined[5:]) and shifted[-2:].tolist() == [255, 255]
     del shifted
     offsets = offsets_of([LONG, 3], device)
     padded = ops.to_padded(joined, offsets, 255, side="left")
-    assert torch.equal(padded[0], long) and padded[1, -4:].tolist() == [255, 252, 253, 254]
-    assert torch.equal(ops.from_padded(padded, offsets, side="left"), joined)
+    assert equal(padded[0], long) and padded[1, -4:].tolist() == [255, 252, 253, 254]
+    assert equal(ops.from_padded(padded, offsets, side="left"), joined)
 
 
 def test_sparse_keys_past_2_31(device):

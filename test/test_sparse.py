@@ -285,7 +285,8 @@ def test_operators_on_indices_and_values(device):
     ]:
         a, b = (random_sparse((5, 6, 2), layout, 1)[0].to(device) for _ in range(2))
         assert_same(by_dense(*arrays(a), a.shape, dense), arrays(sparse_mul(a, dense))[-1])
-        assert_same(by_sparse(*arrays(a), *arrays(b), a.shape), arrays(sparse_mul(a, b)))
+        values, *indices = by_sparse(*arrays(a), *arrays(b), a.shape)
+        assert_same((*indices, values), arrays(sparse_mul(a, b)))
         with pytest.raises(RuntimeError, match="values has 1 entries"):
             by_dense(*arrays(a)[:-1], arrays(a)[-1][:1], a.shape, dense)
         with pytest.raises(RuntimeError, match="does not broadcast"):

@@ -237,7 +237,7 @@ std::tuple<Tensor, Tensor> coo_mul_coo(const Tensor& indices, const Tensor& valu
                                        const Tensor& other_values, c10::SymIntArrayRef size) {
   const auto [pattern, product] = mul_matching(checked_pattern({}, indices, values, size), values,
                                                checked_pattern({}, other_indices, other_values, size), other_values);
-  return {pattern.indices, product};
+  return {product, pattern.indices};
 }
 
 std::tuple<Tensor, Tensor, Tensor> csr_mul_csr(const Tensor& crow, const Tensor& col, const Tensor& values,
@@ -246,7 +246,7 @@ std::tuple<Tensor, Tensor, Tensor> csr_mul_csr(const Tensor& crow, const Tensor&
   const auto [pattern, product] =
       mul_matching(checked_pattern(crow, col, values, size), values,
                    checked_pattern(other_crow, other_col, other_values, size), other_values);
-  return {*pattern.compressed, pattern.indices, product};
+  return {product, *pattern.compressed, pattern.indices};
 }
 
 }  // namespace
@@ -314,12 +314,12 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
   define_composite(
       library,
       "coo_mul_coo(Tensor indices, Tensor values, Tensor other_indices, Tensor other_values, SymInt[] size) "
-      "-> (Tensor indices, Tensor values)",
+      "-> (Tensor values, Tensor indices)",
       coo_mul_coo);
   define_composite(library,
                    "csr_mul_csr(Tensor crow_indices, Tensor col_indices, Tensor values, Tensor other_crow_indices, "
                    "Tensor other_col_indices, Tensor other_values, SymInt[] size) "
-                   "-> (Tensor crow_indices, Tensor col_indices, Tensor values)",
+                   "-> (Tensor values, Tensor crow_indices, Tensor col_indices)",
                    csr_mul_csr);
 }
 

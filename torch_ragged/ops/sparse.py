@@ -40,7 +40,7 @@ def csr_mul_dense(
 def coo_mul_coo(
     indices: Tensor, values: Tensor, other_indices: Tensor, other_values: Tensor, size: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    """The indices and values of the product of two coalesced COO tensors of ``size``."""
+    """The values and indices of the product of two coalesced COO tensors of ``size``."""
     return ragged().coo_mul_coo(indices, values, other_indices, other_values, size)
 
 
@@ -53,7 +53,7 @@ def csr_mul_csr(
     other_values: Tensor,
     size: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The crow indices, column indices and values of the product of two CSR matrices of ``size``."""
+    """The values, crow indices and column indices of the product of two CSR matrices of ``size``."""
     other = other_crow_indices, other_col_indices, other_values
     return ragged().csr_mul_csr(crow_indices, col_indices, values, *other, size)
 
