@@ -1,5 +1,6 @@
 """Times the contenders of one case, in turns, on the same inputs."""
 
+import math
 import random
 import statistics
 import time
@@ -24,6 +25,7 @@ class Contest:
     trains: list[Tensor] = field(default_factory=list)  # the inputs whose gradient is timed
     plain: Callable[[Tensor], Tensor] = lambda result: result  # brings results to one form, outside the timing
     moved_bytes: int | None = None  # for the limit; by default, those of the result
+    products: int = 0  # if set, the limit is so many multiplications at the rate of a large matmul
     tolerance: float | None = None
 
 
@@ -56,14 +58,13 @@ def seconds_per_call(call: Call, repeats: int, device: str) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def take_turns(calls: dict[str, Call], device: str) -> dict[str, float]:
-    """The median over the rounds. A call that takes long gets fewer rounds."""
-    first = {name: seconds_per_call(call, 1, device) for name, call in calls.items()}
+def take_turns(calls: dict[str, Call], first: dict[str, float], device: str) -> dict[str, float]:
+    """The median over the rounds. ``first`` has each call's first time; the longer that is, the fewer its rounds."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)
     for turn in range(ROUNDS):
         for name, call in order.sample(list(calls.items()), len(calls)):
-            if turn * first[name] > 0.25 and (turn >= 3 or first[name] > 1):
+            if turn >= 3 and sum(times[name]) > 0.15:
                 continue
             last = times[name][-1] if turn else first[name]
             if last < 0.1:
@@ -72,13 +73,15 @@ def take_turns(calls: dict[str, Call], device: str) -> dict[str, float]:
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def agreeing(contest: Contest, backward: bool, notes: list[str]) -> Iterator[tuple[str, Call]]:
-    """The contenders whose result equals our first one. Only a peer may drop out."""
+def agreeing(contest: Contest, backward: bool, notes: list[str]) -> Iterator[tuple[str, Call, float]]:
+    """The contenders whose result equals our first one, and their time for it. Only a peer may drop out."""
     expected = None
     for name, call in (contest.ours | contest.peers).items():
         try:
             timed = backward_call(call, contest.trains) if backward else call
+            start = time.perf_counter()
             result = first_tensor(timed())
+            seconds = time.perf_counter() - start
             result = result.to_dense() if backward else contest.plain(result)
             expected = result if expected is None else expected
             close = (
@@ -88,12 +91,12 @@ def agreeing(contest: Contest, backward: bool, notes: list[str]) -> Iterator[tup
             )
             if not torch.equal(result, expected):
                 torch.testing.assert_close(result, expected, **close)
-        except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+        except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
             if name in contest.ours:
                 raise
             notes.append(f"{name} {'differs' if isinstance(error, AssertionError) else 'fails'}")
         else:
-            yield name, timed
+            yield name, timed, seconds
 
 
 def measure(case: Case, device: str, backward: bool, compiled: bool) -> dict[str, Any]:
@@ -103,12 +106,21 @@ def measure(case: Case, device: str, backward: bool, compiled: bool) -> dict[str
         torch._functorch.config.donated_buffer = False  # the backward pass runs many times
         contest.ours["compiled"] = torch.compile(contest.ours["python"], fullgraph=True)
     notes: list[str] = []
-    calls = dict(agreeing(contest, backward, notes))
+    checked = list(agreeing(contest, backward, notes))
+    first = {name: seconds for name, _, seconds in checked}
+    # A peer that is far behind another, or that takes seconds, keeps the time of its one call.
+    best = min((first[name] for name in contest.peers if name in first), default=0)
+    slow = min(max(5 * best, 0.1), 2) if device == "cpu" else math.inf
+    calls = {name: call for name, call, seconds in checked if name in contest.ours or seconds < slow}
     result = first_tensor(calls["python"]())
     size = contest.moved_bytes or result.nbytes
     source = torch.ones(size, dtype=torch.uint8, device=device)
     target = source.clone()
-    times = take_turns(calls | {"limit": lambda: target.copy_(source)}, device)
+    square = torch.randn(1024, 1024, device=device) if contest.products else None
+    calls["limit"] = lambda: target.copy_(source) if square is None else square @ square
+    times = first | take_turns(calls, first | {"limit": ROUND_SECONDS}, device)
+    if contest.products:
+        times["limit"] *= contest.products * (2 if backward else 1) / 1024**3
     return {
         "family": case.family,
         "case": case.name,

@@ -17,7 +17,7 @@ TARGETS = {
     "sparse_mul": 3,
 }
 FLOOR, ALLOWANCE_SECONDS = 0.95, 3e-6
-HEADER = ["Operator", "Case", "Python", "torch.ops", "Compiled", "Fastest peer", "Ratio", "With THP", "Plain copy"]
+HEADER = ["Operator", "Case", "Python", "torch.ops", "Compiled", "Fastest peer", "Ratio", "With THP", "Limit"]
 
 
 def duration(seconds: float | None) -> str:

@@ -28,6 +28,13 @@ WORKLOADS = {
     "text": Workload(lambda: log_normal(64, 100, 512), (768,)),
     "proteins": Workload(lambda: torch.randint(512, 1024, (100,)), (1280,)),
 }
+# Shapes that are hard to vectorise or to share among threads.
+SHAPES = {
+    "a million items of 1 to 3 numbers": Workload(lambda: torch.randint(1, 4, (1_000_000,)), ()),
+    "a million items of 1 to 3 rows of 3": Workload(lambda: torch.randint(1, 4, (1_000_000,)), (3,)),
+    "one of ten million numbers among 999": Workload(lambda: torch.tensor([5] * 500 + [10**7] + [5] * 499), ()),
+    "one of 200,000 rows of 64 among 999": Workload(lambda: torch.tensor([5] * 500 + [200_000] + [5] * 499), (64,)),
+}
 
 
 class Batch:

@@ -109,3 +109,25 @@ def coo_mul_coo(x):
 @sample
 def csr_mul_csr(x):
     return *x.sparse(torch.sparse_csr), *x.sparse(torch.sparse_csr), [x.n + 20, x.n + 30]
+
+
+for (
+    name
+) in "sum mean prod max min amax amin logsumexp var any all softmax log_softmax cumsum sort argsort flip".split():
+    SAMPLES[name] = lambda x: (x.values, x.offsets)
+for name in ("positions", "item_ids"):
+    SAMPLES[name] = lambda x: (x.offsets,)
+SAMPLES |= {
+    "spread": lambda x: (x.leaf(x.items, 3), x.offsets),
+    "topk": lambda x: (x.values, x.offsets, 1),
+    "bmm": lambda x: (x.values, x.offsets, x.leaf(x.items, 3, 4)),
+    "bmm_transposed": lambda x: (x.values, x.offsets, x.leaf(x.total, 4)),
+    "pick_items": lambda x: (x.values, x.offsets, torch.arange(2 * x.n + 9, device=x.device) % 3),
+    "slice": lambda x: (x.values, x.offsets, -3, None, 2),
+    "select": lambda x: (x.values, x.offsets, -1),
+    "gather": lambda x: (x.values, x.offsets, torch.zeros_like(x.values, dtype=torch.int64), x.offsets.clone()),
+    "keep_rows": lambda x: (x.values, x.offsets, x.values[:, 0] > 0),
+    "roll": lambda x: (x.values, x.offsets, 2),
+    "pad_items": lambda x: (x.values, x.offsets, 2, -1, 1.5),
+    "cat_items": lambda x: ([x.values, x.leaf(x.total, 3)], [x.offsets, x.offsets.clone()]),
+}

@@ -5,6 +5,7 @@ import torch
 from samples import SAMPLES, Inputs
 from support import WIDTHS, assert_same, make, offsets_of, run_python
 from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
 from torch_ragged import _C, cat, constant_pad_nd, ops, rnn
 
@@ -21,6 +22,13 @@ def every_plan(values, padded, lengths):
         cat([padded] * 40, -1),
         ops.to_padded(values, offsets, 7, side="left"),
         ops.from_padded(padded, offsets),
+        ops.slice(values, offsets, None, 0, -2),
+        ops.pad_items(values, offsets, 3, -1, 7),
+        ops.flip(values, offsets),
+        ops.roll(values, offsets, 5),
+        ops.spread(values[:5], offsets),
+        ops.gather(values, offsets, ops.positions(offsets) // 2, offsets),
+        ops.cat_items([values, values], [offsets, offsets]),
         unsorted.data,
         ops.to_packed(values, offsets),
         ops.from_packed(unsorted.data, unsorted.batch_sizes, unsorted.unsorted_indices),
@@ -65,8 +73,15 @@ def test_fake_cuda_tensors_keep_their_devices():
 def test_runs_on_the_current_stream(name):
     arguments = SAMPLES[name](Inputs(40, "cuda"))
     expected = getattr(ops, name)(*arguments)
+    floats = [x.detach() for x in tree_leaves(arguments) if torch.is_tensor(x) and x.is_floating_point()]
+    originals = [x.clone() for x in floats]
+    for x in floats:
+        x.zero_()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**7)  # a kernel on another stream would run meanwhile, and read the zeros
+        for x, original in zip(floats, originals, strict=True):
+            x.copy_(original)
         assert_same(getattr(ops, name)(*arguments), expected)
 
 
@@ -86,6 +101,9 @@ def test_sized_calls_do_not_sync_and_replay_in_a_graph(count):
             ops.nested_tensor(items),
             cat(items),
             constant_pad_nd(values, (1, 2)),
+            ops.max(values, offsets),
+            ops.softmax(values, offsets),
+            ops.cumsum(values, offsets),
         ]
 
     torch.cuda.set_sync_debug_mode("error")

@@ -53,10 +53,26 @@ int64_t checked_size(const char* op, const char* name, const SymInt& size) {
   return value;
 }
 
+void check_like(const char* op, const char* name, const Tensor& tensor, const Tensor& like, c10::SymIntArrayRef shape) {
+  check_plain(op, name, tensor, 0);
+  check_same_device(op, "values", like, name, tensor);
+  TORCH_CHECK(tensor.sym_sizes() == shape && tensor.dtype() == like.dtype(), op, ": ", name, " must be ",
+              like.scalar_type(), " of shape ", shape, ", but is ", tensor.scalar_type(), " of shape ",
+              tensor.sym_sizes(), ".");
+}
+
+std::optional<int64_t> checked_total(const char* op, const std::optional<SymInt>& total_length) {
+  return total_length ? std::optional(checked_size(op, "total_length", *total_length)) : std::nullopt;
+}
+
 void check_host_offsets(const char* op, const char* name, const Offsets& offsets) {
   const Indices starts = offsets.starts;
   TORCH_CHECK(starts[0] == 0, op, ": ", name, " must start at 0, but ", name, "[0] = ", starts[0], ".");
-  for (int64_t i = 0; i < offsets.items; ++i) {
+  // First without a branch, which is several times faster. The sign is set by a negative offset or by a decrease.
+  int64_t signs = 0;
+  for (int64_t i = 0; i < offsets.items; ++i)
+    signs |= starts[i + 1] | static_cast<int64_t>(static_cast<uint64_t>(starts[i + 1]) - starts[i]);
+  for (int64_t i = 0; signs < 0 && i < offsets.items; ++i) {
     TORCH_CHECK(starts[i] <= starts[i + 1], op, ": ", name, " must not decrease, but ", name, "[", i, "] = ", starts[i],
                 " and ", name, "[", i + 1, "] = ", starts[i + 1], ".");
   }
@@ -93,9 +109,14 @@ CheckedOffsets::CheckedOffsets(const char* op, const Tensor& offsets, std::optio
 CheckedOffsets::CheckedOffsets(const char* op, const Tensor& values, const Tensor& offsets)
     : CheckedOffsets(op, offsets, checked_row_count(op, values, offsets)) {}
 
-int64_t CheckedOffsets::longest() const {
+void CheckedOffsets::check_on_device() const {
+  if (!checks_on_host(tensor.device())) On(tensor.device())->items.check(*this);
+}
+
+int64_t CheckedOffsets::longest(const char* op) const {
   const Tensor on_host = tensor.is_cpu() ? tensor : tensor.cpu();
   const Offsets offsets{{on_host.const_data_ptr(), starts.narrow}, items, total};
+  if (!checks_on_host(tensor.device())) check_host_offsets(op, "offsets", offsets);
   int64_t longest = 0;
   for (int64_t item = 0; item < items; ++item) longest = greater(longest, offsets.length(item));
   return longest;

@@ -38,9 +38,16 @@ inline bool is_plain(const Tensor& tensor) {
   return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested();
 }
 
+inline bool is_kernel_float(at::ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kHalf || dtype == at::kBFloat16;
+}
+
 void check_plain(const char* op, const char* name, const Tensor& tensor, int64_t min_dims);
 void check_same_device(const char* op, const char* a_name, const Tensor& a, const char* b_name, const Tensor& b);
 void check_index_dtype(const char* op, const char* name, const Tensor& tensor);
+// `tensor` must have `shape`, and the dtype and device of `like`.
+void check_like(const char* op, const char* name, const Tensor& tensor, const Tensor& like, c10::SymIntArrayRef shape);
+std::optional<int64_t> checked_total(const char* op, const std::optional<SymInt>& total_length);
 void check_host_offsets(const char* op, const char* name, const Offsets& offsets);
 int64_t checked_size(const char* op, const char* name, const SymInt& size);
 
@@ -60,8 +67,10 @@ struct CheckedOffsets : Offsets {
   // For the rows of `values`.
   CheckedOffsets(const char* op, const Tensor& values, const Tensor& offsets);
 
+  // For kernels that do not check them as they go. Does nothing on the CPU.
+  void check_on_device() const;
   // Costs a GPU a sync.
-  int64_t longest() const;
+  int64_t longest(const char* op) const;
   // Raises on the CPU if an item has more than `limit` rows.
   void check_lengths(const char* op, int64_t limit, const char* limit_name, const char* advice) const;
 

@@ -34,6 +34,16 @@ struct Gather {
   c10::ScalarType dtype;
 };
 
+// These return false for bad indices on the CPU. A GPU asserts.
+struct SparseKernels {
+  bool (*keys)(const Entries& entries, int64_t* keys);
+  bool (*gather)(const Entries& entries, const Gather& gather);
+  // Copies the indices of each axis to a row of `out`, which has their type.
+  bool (*copy_indices)(const Entries& entries, void* out);
+  // partners[i] = the position of a[i] in b, or -1. Both must increase strictly.
+  bool (*match)(const int64_t* a, int64_t a_count, const int64_t* b, int64_t b_count, int64_t* partners);
+};
+
 template <class T>
 RAGGED_INLINE T product(T a, T b) {
   if constexpr (std::is_same_v<T, bool>) {

@@ -3,29 +3,21 @@
 
 #include <c10/core/DeviceGuard.h>
 
-#include "core/entries.h"
+#include "core/item_kernels.h"
 #include "plans/plan.h"
 
 namespace ragged {
 
 struct CopyKernels {
   void (*copy)(const Plan& plan, const Output& output);
-  // inverse[permutation[i]] = i. This and the sparse kernels return false for bad indices on the CPU; a GPU asserts.
+  // inverse[permutation[i]] = i. Returns false for bad indices on the CPU; a GPU asserts.
   bool (*invert)(Indices permutation, int64_t count, int64_t* inverse);
-};
-
-struct SparseKernels {
-  bool (*keys)(const Entries& entries, int64_t* keys);
-  bool (*gather)(const Entries& entries, const Gather& gather);
-  // Copies the indices of each axis to a row of `out`, which has their type.
-  bool (*copy_indices)(const Entries& entries, void* out);
-  // partners[i] = the position of a[i] in b, or -1. Both must increase strictly.
-  bool (*match)(const int64_t* a, int64_t a_count, const int64_t* b, int64_t b_count, int64_t* partners);
 };
 
 struct Kernels {
   CopyKernels copy;
   SparseKernels sparse;
+  ItemKernels items;
 };
 
 namespace cpu {

@@ -33,6 +33,18 @@ RAGGED_INLINE bool within(int64_t index, int64_t size) {
   return static_cast<uint64_t>(index) < static_cast<uint64_t>(size);
 }
 
+// The last i below `count` with key(i) <= limit, or 0, for keys that do not decrease.
+template <class Key>
+RAGGED_INLINE int64_t last_at_most(int64_t count, int64_t limit, const Key& key) {
+  int64_t i = 0;
+  while (count > 1) {
+    const int64_t half = count / 2;
+    i += key(i + half) <= limit ? half : 0;
+    count -= half;
+  }
+  return i;
+}
+
 // A contiguous array of int64 or int32.
 struct Indices {
   const void* data = nullptr;
@@ -56,13 +68,7 @@ struct Offsets {
 
   // The item that holds `row`.
   RAGGED_INLINE int64_t find(int64_t row) const {
-    int64_t item = 0;
-    for (int64_t span = items; span > 1;) {
-      const int64_t half = span / 2;
-      item += starts[item + half] <= row ? half : 0;
-      span -= half;
-    }
-    return item;
+    return last_at_most(items, row, [this](int64_t item) { return starts[item]; });
   }
 
   // Whether entry `i`, of the items + 1, keeps the rules.

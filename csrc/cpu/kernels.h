@@ -8,7 +8,6 @@
 namespace ragged::cpu {
 
 CopyKernels copy_kernels();
-SparseKernels sparse_kernels();
 
 // Calls `body(begin, end)` on one share of [0, count) per thread, of at least `grain` each. It takes a function_ref
 // so that at::parallel_for is compiled once.

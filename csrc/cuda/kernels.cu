@@ -3,7 +3,7 @@
 namespace ragged::RAGGED_GRID {
 
 const Kernels& kernels() {
-  static const Kernels table{copy_kernels(), sparse_kernels()};
+  static const Kernels table{copy_kernels(), sparse_kernels(), item_kernels()};
   return table;
 }
 

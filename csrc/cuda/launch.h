@@ -7,12 +7,14 @@
 #include "core/kernels.h"
 
 #ifdef __CUDACC__
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 #define RAGGED_GRID cuda
 #define RAGGED_DEVICE __device__
 #define RAGGED_ASSERT(condition, message) CUDA_KERNEL_ASSERT((condition) && message)
 #else
+#include <c10/core/CPUAllocator.h>
 #define RAGGED_GRID emulated
 #define RAGGED_DEVICE
 #define RAGGED_ASSERT(condition, message) defer_assert(condition, message)
@@ -37,6 +39,10 @@ void launch(int64_t wanted, const Body& body) {
   const auto blocks = static_cast<unsigned>(lesser(divide_up(wanted, kBlockThreads), kMaxBlocks));
   run_threads<<<blocks, kBlockThreads, 0, c10::cuda::getCurrentCUDAStream()>>>(body);
   C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+inline c10::Allocator* allocator() {
+  return c10::cuda::CUDACachingAllocator::get();
 }
 
 template <class T>
@@ -68,6 +74,10 @@ void launch(int64_t wanted, const Body& body) {
   TORCH_CHECK(!failed_assert, "device-side assert: ", failed_assert);
 }
 
+inline c10::Allocator* allocator() {
+  return c10::GetCPUAllocator();
+}
+
 template <class T>
 T load(const void* address) {
   defer_assert(reinterpret_cast<uintptr_t>(address) % sizeof(T) == 0, "misaligned load");
@@ -83,6 +93,17 @@ void store(void* address, const T& value) {
 }
 
 #endif
+
+// Memory for kernels on the current stream. It may be freed while they are queued: reuse comes later on that stream.
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) : memory_(allocator()->allocate(count * sizeof(T))) {}
+  T* data() const { return static_cast<T*>(memory_.get()); }
+
+ private:
+  c10::DataPtr memory_;
+};
 
 template <class Body>
 struct Strided {
@@ -102,5 +123,6 @@ void for_each(int64_t count, const Body& body) {
 
 CopyKernels copy_kernels();
 SparseKernels sparse_kernels();
+ItemKernels item_kernels();
 
 }  // namespace ragged::RAGGED_GRID

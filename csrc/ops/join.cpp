@@ -1,5 +1,7 @@
 // Operators on lists of tensors: cat, nested_tensor and pad_sequence. The checks take symbolic sizes on the meta
 // device, so that real, meta and compiled runs share them.
+#include "ops/join.h"
+
 #include <ATen/ops/zeros.h>
 #include <c10/core/DefaultDtype.h>
 
@@ -14,49 +16,6 @@ bool is_placeholder(const Tensor& tensor) {
   if (tensor.dim() != 1) return false;
   const SymInt& size = tensor.sym_sizes()[0];
   return size.is_heap_allocated() ? TORCH_GUARD_OR_FALSE(size.sym_eq(0)) : size.as_int_unchecked() == 0;
-}
-
-// The shape and options of tensors side by side.
-struct Joined {
-  Shape shape;
-  at::TensorOptions options;
-  int64_t dim;
-};
-
-Joined check_items(const char* op, at::TensorList tensors, int64_t dim, bool skip_placeholders) {
-  TORCH_CHECK_VALUE(!tensors.empty(), op, ": expected a non-empty list of Tensors.");
-  at::ScalarType dtype = at::ScalarType::Undefined;
-  std::optional<size_t> first;
-  Shape shape{0};
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const Tensor& tensor = tensors[i];
-    if (!is_plain(tensor)) check_plain(op, c10::str("item ", i).c_str(), tensor, 0);
-    const auto sizes = tensor.sym_sizes();
-    TORCH_CHECK(!sizes.empty(), op, ": zero-dimensional tensor (at position ", i, ") cannot be concatenated.");
-    if (tensor.device() != tensors[0].device()) {
-      check_same_device(op, "item 0", tensors[0], c10::str("item ", i).c_str(), tensor);
-    }
-    if (tensor.scalar_type() != dtype)
-      dtype = i ? c10::promoteTypes(dtype, tensor.scalar_type()) : tensor.scalar_type();
-    if (skip_placeholders && is_placeholder(tensor)) continue;
-    if (!first) {
-      first = i;
-      dim = c10::maybe_wrap_dim(dim, tensor.dim());
-      shape.assign(sizes.begin(), sizes.end());
-      continue;
-    }
-    const auto clash = [&] {
-      return c10::str(", but item ", *first, " has shape ", tensors[*first].sym_sizes(), " and item ", i, " has shape ",
-                      sizes, ".");
-    };
-    TORCH_CHECK(sizes.size() == shape.size(), op, ": Tensors must have same number of dimensions", clash());
-    for (int64_t d = 0; d < tensor.dim(); ++d) {
-      TORCH_CHECK(d == dim || expect_equal(sizes[d], shape[d]), op,
-                  ": Sizes of tensors must match except in dimension ", dim, clash());
-    }
-    add_size(op, shape[dim], sizes[dim]);
-  }
-  return {std::move(shape), at::TensorOptions(dtype).device(tensors[0].device()), first ? dim : 0};
 }
 
 void copy_joined(at::TensorList tensors, int64_t dim, const Tensor& output) {
@@ -87,13 +46,6 @@ Tensor cat(at::TensorList tensors, int64_t dim) {
     copy_joined(channels_last, dim, output.movedim(1, -1));
   }
   return output;
-}
-
-std::vector<SymInt> sizes_along(at::TensorList tensors, int64_t dim) {
-  std::vector<SymInt> sizes;
-  sizes.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) sizes.push_back(tensor.sym_sizes()[tensor.dim() == 1 ? 0 : dim]);
-  return sizes;
 }
 
 Tensor cat_with_history(at::TensorList tensors, int64_t dim) {
@@ -175,6 +127,49 @@ Tensor pad_sequence_with_history(at::TensorList tensors, bool batch_first, const
 }
 
 }  // namespace
+
+Joined check_items(const char* op, at::TensorList tensors, int64_t dim, bool skip_placeholders) {
+  TORCH_CHECK_VALUE(!tensors.empty(), op, ": expected a non-empty list of Tensors.");
+  at::ScalarType dtype = at::ScalarType::Undefined;
+  std::optional<size_t> first;
+  Shape shape{0};
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Tensor& tensor = tensors[i];
+    if (!is_plain(tensor)) check_plain(op, c10::str("item ", i).c_str(), tensor, 0);
+    const auto sizes = tensor.sym_sizes();
+    TORCH_CHECK(!sizes.empty(), op, ": zero-dimensional tensor (at position ", i, ") cannot be concatenated.");
+    if (tensor.device() != tensors[0].device()) {
+      check_same_device(op, "item 0", tensors[0], c10::str("item ", i).c_str(), tensor);
+    }
+    if (tensor.scalar_type() != dtype)
+      dtype = i ? c10::promoteTypes(dtype, tensor.scalar_type()) : tensor.scalar_type();
+    if (skip_placeholders && is_placeholder(tensor)) continue;
+    if (!first) {
+      first = i;
+      dim = c10::maybe_wrap_dim(dim, tensor.dim());
+      shape.assign(sizes.begin(), sizes.end());
+      continue;
+    }
+    const auto clash = [&] {
+      return c10::str(", but item ", *first, " has shape ", tensors[*first].sym_sizes(), " and item ", i, " has shape ",
+                      sizes, ".");
+    };
+    TORCH_CHECK(sizes.size() == shape.size(), op, ": Tensors must have same number of dimensions", clash());
+    for (int64_t d = 0; d < tensor.dim(); ++d) {
+      TORCH_CHECK(d == dim || expect_equal(sizes[d], shape[d]), op,
+                  ": Sizes of tensors must match except in dimension ", dim, clash());
+    }
+    add_size(op, shape[dim], sizes[dim]);
+  }
+  return {std::move(shape), at::TensorOptions(dtype).device(tensors[0].device()), first ? dim : 0};
+}
+
+std::vector<SymInt> sizes_along(at::TensorList tensors, int64_t dim) {
+  std::vector<SymInt> sizes;
+  sizes.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) sizes.push_back(tensor.sym_sizes()[tensor.dim() == 1 ? 0 : dim]);
+  return sizes;
+}
 
 TORCH_LIBRARY_FRAGMENT(ragged, library) {
   Operator<cat>::define(library, "cat(Tensor[] tensors, int dim=0) -> Tensor", cat_with_history);

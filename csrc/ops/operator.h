@@ -41,8 +41,8 @@ class Operator<kernel, Result(Args...)> {
 
 // An operator made of other operators, which give it its derivative and its fake kernel.
 template <class Kernel>
-void define_composite(torch::Library& library, const char* schema, Kernel* kernel) {
-  library.def(schema, kernel, {at::Tag::pt2_compliant_tag});
+void define_composite(torch::Library& library, const char* schema, Kernel kernel) {
+  library.def(schema, std::move(kernel), {at::Tag::pt2_compliant_tag});
 }
 
 inline MaybeTensor if_defined(const Tensor& tensor) {

@@ -79,7 +79,8 @@ Packed to_packed(const Tensor& values, const Tensor& offsets, bool enforce_sorte
   const char* op = "to_packed";
   const CheckedOffsets rows(op, values, offsets);
   check_not_empty(op, "values", values);
-  const Packing packing = Packing::of_lengths(op, offsets.cpu().diff(), rows.total, enforce_sorted, values.device());
+  const Packing packing =
+      Packing::of_lengths(op, offsets.cpu().diff(), rows.longest(op), enforce_sorted, values.device());
   return {pack_ragged_rows(op, values, rows, packing), packing.batch_sizes, packing.sorted_indices,
           packing.unsorted_indices};
 }

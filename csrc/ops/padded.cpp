@@ -11,7 +11,7 @@ Tensor to_padded(const Tensor& values, const Tensor& offsets, const Scalar& padd
   const bool left = pads_left(op, "side", side);
   const CheckedOffsets rows(op, values, offsets);
   const Fill fill(op, "padding_value", padding_value, values.scalar_type());
-  const int64_t width = max_length ? checked_size(op, "max_length", *max_length) : rows.longest();
+  const int64_t width = max_length ? checked_size(op, "max_length", *max_length) : rows.longest(op);
   if (max_length && !truncate) rows.check_lengths(op, width, "max_length", " Raise max_length, or pass truncate=True.");
   Tensor padded = allocate(op, shape_of({rows.items, width}, values, 1), values.options());
   Sources sources;
@@ -26,8 +26,7 @@ Tensor from_padded(const Tensor& padded, const Tensor& offsets, std::optional<Sy
   const bool left = pads_left(op, "side", side);
   check_plain(op, "padded", padded, 2);
   check_same_device(op, "padded", padded, "offsets", offsets);
-  const CheckedOffsets rows(
-      op, offsets, total_length ? std::optional(checked_size(op, "total_length", *total_length)) : std::nullopt);
+  const CheckedOffsets rows(op, offsets, checked_total(op, total_length));
   TORCH_CHECK(rows.items == padded.size(0), op, ": offsets describes ", rows.items, " items, but padded has shape ",
               padded.sizes(), ".");
   if (!truncated) rows.check_lengths(op, padded.size(1), "padded.size(1)", "");

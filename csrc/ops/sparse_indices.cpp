@@ -94,11 +94,7 @@ Tensor sparse_gather(const Tensor& given, const MaybeTensor& compressed, const T
   Tensor output = allocate(kOp, shape_of({entries.count}, dense, dims), dense.options());
   Tensor factors;
   if (values) {
-    check_plain(kOp, "values", *values, 1);
-    check_same_device(kOp, "values", *values, "dense", dense);
-    TORCH_CHECK(values->sizes() == output.sizes() && values->dtype() == output.dtype(), kOp, ": values must be ",
-                output.scalar_type(), " of shape ", output.sizes(), ", but is ", values->scalar_type(), " of shape ",
-                values->sizes(), ".");
+    check_like(kOp, "the sparse values", *values, output, output.sym_sizes());
     factors = values->contiguous();
   }
   if (output.numel() == 0) return output;

@@ -5,6 +5,7 @@
 
 #include "plans/border.h"
 #include "plans/packed.h"
+#include "plans/within.h"
 
 namespace ragged {
 
@@ -18,6 +19,11 @@ using Plan = std::variant<BorderPlan,                                 //
                           ReorderedPlan<ToPaddedPlan<JoinedItems>>,   //
                           PackItemsPlan,                              //
                           UnpackItemsPlan<Even>,                      //
-                          UnpackItemsPlan<Uneven>>;
+                          UnpackItemsPlan<Uneven>,                    //
+                          StridePlan,                                 //
+                          TurnPlan,                                   //
+                          GatherRowsPlan,                             //
+                          SpreadPlan,                                 //
+                          InterleavePlan>;
 
 }  // namespace ragged

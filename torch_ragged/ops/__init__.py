@@ -1,25 +1,59 @@
 """Typed wrappers of ``torch.ops.ragged.*``, on plain tensors."""
 
+from .along import argsort, bmm, bmm_transposed, cumsum, log_softmax, softmax, sort, topk
 from .joining import cat, constant_pad_nd, from_padded, nested_tensor, pad_sequence, to_padded
 from .packing import from_packed, invert_permutation, pack_padded, pad_packed, to_packed
+from .reducing import all, amax, amin, any, item_ids, logsumexp, max, mean, min, positions, prod, spread, sum, var
+from .selecting import cat_items, flip, gather, keep_rows, pad_items, pick_items, roll, select, slice
 from .sparse import coo_mul_coo, coo_mul_dense, csr_mul_csr, csr_mul_dense, sparse_mul, sparse_zero_
 
 __all__ = [
+    "all",
+    "amax",
+    "amin",
+    "any",
+    "argsort",
+    "bmm",
+    "bmm_transposed",
     "cat",
+    "cat_items",
     "constant_pad_nd",
     "coo_mul_coo",
     "coo_mul_dense",
     "csr_mul_csr",
     "csr_mul_dense",
+    "cumsum",
+    "flip",
     "from_packed",
     "from_padded",
+    "gather",
     "invert_permutation",
+    "item_ids",
+    "keep_rows",
+    "log_softmax",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
     "nested_tensor",
     "pack_padded",
+    "pad_items",
     "pad_packed",
     "pad_sequence",
+    "pick_items",
+    "positions",
+    "prod",
+    "roll",
+    "select",
+    "slice",
+    "softmax",
+    "sort",
     "sparse_mul",
     "sparse_zero_",
+    "spread",
+    "sum",
     "to_packed",
     "to_padded",
+    "topk",
+    "var",
 ]

@@ -34,6 +34,10 @@ def fake(name: str) -> Callable[[Callable[..., Any]], Any]:
     return torch.library.register_fake(f"ragged::{name}")
 
 
-def new_size() -> Any:
-    """A size that depends on the data."""
-    return torch.library.get_ctx().new_dynamic_size()
+def new_size(given: int | None = None) -> Any:
+    """``given``, or else a size that depends on the data."""
+    return torch.library.get_ctx().new_dynamic_size() if given is None else given
+
+
+def is_integral(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())

@@ -1,4 +1,4 @@
-"""Joining and padding. cat, pad_sequence and constant_pad_nd need no fake kernel: their C++ ones take symbolic sizes."""
+"""Joining and padding. cat, pad_sequence and constant_pad_nd have C++ kernels that serve as fake ones too."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -55,12 +55,12 @@ def from_padded(
 
 @fake("to_padded")
 def _(values: Tensor, offsets: Tensor, padding_value: Number = 0, max_length: int | None = None, **_: Any) -> Tensor:
-    return values.new_empty(offsets.shape[0] - 1, new_size() if max_length is None else max_length, *values.shape[1:])
+    return values.new_empty(offsets.shape[0] - 1, new_size(max_length), *values.shape[1:])
 
 
 @fake("from_padded")
 def _(padded: Tensor, offsets: Tensor, total_length: int | None = None, **_: Any) -> Tensor:
-    return padded.new_empty(new_size() if total_length is None else total_length, *padded.shape[2:])
+    return padded.new_empty(new_size(total_length), *padded.shape[2:])
 
 
 @fake("nested_tensor")

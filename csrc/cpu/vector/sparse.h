@@ -1,17 +1,15 @@
 // Kernels on the entries of sparse tensors.
-#include <algorithm>
-#include <atomic>
+#pragma once
 
-#include "cpu/kernels.h"
+#include "cpu/vector/common.h"
 
-namespace ragged::cpu {
-namespace {
+namespace ragged::cpu::CPU_CAPABILITY {
 
 constexpr int64_t kBlock = 1024;  // entries whose keys stay in the first-level cache
 constexpr int64_t kGrain = 4096;
 
 // Calls `body(begin, end)` on blocks of entries until one returns false.
-bool all_blocks(int64_t count, int64_t grain, c10::function_ref<bool(int64_t, int64_t)> body) {
+inline bool all_blocks(int64_t count, int64_t grain, c10::function_ref<bool(int64_t, int64_t)> body) {
   std::atomic<bool> good{true};
   in_parallel(count, grain, [&](int64_t begin, int64_t end) {
     for (; begin < end && good; begin += kBlock) {
@@ -41,7 +39,7 @@ bool scan_axis(const Axis& axis, int64_t begin, int64_t end, const Use& use) {
   return signs >> 63 == 0;
 }
 
-bool block_keys(const Entries& entries, int64_t begin, int64_t end, int64_t* keys) {
+inline bool block_keys(const Entries& entries, int64_t begin, int64_t end, int64_t* keys) {
   if (entries.rows.starts.data) {
     for (int64_t row = entries.rows.find(begin), entry = begin; entry < end; ++row) {
       const int64_t stop = lesser(entries.rows.starts[row + 1], end);
@@ -57,7 +55,7 @@ bool block_keys(const Entries& entries, int64_t begin, int64_t end, int64_t* key
   });
 }
 
-bool keys(const Entries& entries, int64_t* out) {
+inline bool keys(const Entries& entries, int64_t* out) {
   return all_blocks(entries.count, kGrain,
                     [&](int64_t begin, int64_t end) { return block_keys(entries, begin, end, out + begin); });
 }
@@ -86,7 +84,7 @@ void gather_block(const Gather gather, const int64_t* keys, int64_t begin, int64
   run([=](int64_t i, T element) { return product(values[i], element); });
 }
 
-bool gather(const Entries& entries, const Gather& gather) {
+inline bool gather(const Entries& entries, const Gather& gather) {
   void (*typed)(Gather, const int64_t*, int64_t, int64_t) = nullptr;
   with_product_type(gather.dtype, [&](auto zero) { typed = gather_block<decltype(zero)>; });
   return all_blocks(entries.count, divide_up(kGrain, divide_up(gather.width, 8)), [&](int64_t begin, int64_t end) {
@@ -97,7 +95,7 @@ bool gather(const Entries& entries, const Gather& gather) {
   });
 }
 
-bool copy_indices(const Entries& entries, void* out) {
+inline bool copy_indices(const Entries& entries, void* out) {
   return all_blocks(entries.count, 4 * kGrain, [&](int64_t begin, int64_t end) {
     bool good = true;
     for (int64_t d = 0; d < entries.dims; ++d) {
@@ -109,7 +107,7 @@ bool copy_indices(const Entries& entries, void* out) {
   });
 }
 
-bool increases(const int64_t* keys, int64_t count) {
+inline bool increases(const int64_t* keys, int64_t count) {
   return all_blocks(count - 1, 4 * kGrain, [&](int64_t begin, int64_t end) {
     int64_t signs = 0;
     for (int64_t i = begin; i < end; ++i) signs |= keys[i + 1] - keys[i] - 1;
@@ -117,7 +115,7 @@ bool increases(const int64_t* keys, int64_t count) {
   });
 }
 
-bool match(const int64_t* a, int64_t a_count, const int64_t* b, int64_t b_count, int64_t* partners) {
+inline bool match(const int64_t* a, int64_t a_count, const int64_t* b, int64_t b_count, int64_t* partners) {
   if (!increases(a, a_count) || !increases(b, b_count)) return false;
   const bool search = b_count / 32 > a_count;  // cheaper than walking through b
   // Four merges advance together, because each step of one waits for the step before.
@@ -159,10 +157,4 @@ bool match(const int64_t* a, int64_t a_count, const int64_t* b, int64_t b_count,
   return true;
 }
 
-}  // namespace
-
-SparseKernels sparse_kernels() {
-  return {keys, gather, copy_indices, match};
-}
-
-}  // namespace ragged::cpu
+}  // namespace ragged::cpu::CPU_CAPABILITY

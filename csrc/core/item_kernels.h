@@ -1,0 +1,84 @@
+// The kernels that compute along the rows of each item. Their tensors are contiguous.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include "core/entries.h"
+
+namespace ragged {
+
+// Values of shape (offsets.total, width).
+struct Batch {
+  Offsets offsets;
+  int64_t width;
+  c10::ScalarType dtype;
+  const void* values;
+};
+
+enum class Reduction : int64_t { kSum, kProd, kMax, kMin, kMean, kLogSumExp, kVar };
+
+// Float or double. An item of the (total, inner) `values` is multiplied by its (inner, columns) matrix in `other`, or,
+// if `transposed`, its transpose by its rows of the (total, columns) `other`.
+struct Products {
+  Batch batch;
+  bool transposed;
+  const void* other;
+  int64_t other_strides[3];  // item, row, column
+  int64_t columns;
+  int64_t max_rows;  // longer items are left out
+  void* out;
+};
+
+// What an index outside its item means.
+enum class Bounds : int64_t { kStrict, kWrapNegative, kSkip };
+
+// Row numbers within the items of a batch: one for each row of `offsets`, or one for each element.
+struct Lookup {
+  Offsets offsets;
+  Indices index;
+  bool per_element;
+  Bounds bounds;
+
+  // The row of an item of `length` rows that index[i] means; it may be out of range.
+  RAGGED_INLINE int64_t row(int64_t i, int64_t length) const {
+    return index[i] + (bounds == Bounds::kWrapNegative && index[i] < 0 ? length : 0);
+  }
+};
+
+// Every device has these. They take floating-point types, int64 and uint8.
+struct ItemKernels {
+  // Float, double and int64 only. Floats add up in double.
+  void (*cumsum)(const Batch& batch, bool reverse, void* out);
+  void (*matmul)(const Products& products);
+  // On a GPU only: a sum, product, max or min into double, int64 or complex double. The rest is composed from it.
+  void (*fold)(Reduction reduction, const Batch& batch, void* out);
+  // On a GPU only: asserts that the offsets are valid.
+  void (*check)(Offsets offsets);
+};
+
+// The CPU's fused kernels, built for each instruction set.
+struct VectorKernels {
+  ItemKernels items;
+  SparseKernels sparse;
+  // Integer sums and products are int64; all else has the values' dtype. `indices` may be null.
+  void (*reduce)(Reduction reduction, const Batch& batch, double correction, void* out, int64_t* indices);
+  void (*reduce_backward)(Reduction reduction, const Batch& batch, double correction, const void* result,
+                          const void* grad, void* out);
+  void (*softmax)(const Batch& batch, bool log, void* out);
+  // The values of `batch` are the forward result.
+  void (*softmax_backward)(const Batch& batch, bool log, const void* grad, void* out);
+  // Any real dtype. With k >= 0 the outputs have k rows an item. `out` may be null.
+  void (*sort)(const Batch& batch, bool descending, int64_t k, void* out, int64_t* indices);
+};
+
+namespace cpu {
+
+const VectorKernels& vector_kernels();
+
+// These return false if an index is out of range. The first takes any dtype, the second float, double and their complex
+// forms. For it, `batch` describes `out`, and its values are those to add, a row for each row of the lookup.
+bool gather_elements(const Batch& batch, const Lookup& lookup, void* out);
+bool scatter_add(const Batch& batch, const Lookup& lookup, void* out);
+
+}  // namespace cpu
+}  // namespace ragged

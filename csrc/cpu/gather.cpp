@@ -1,0 +1,120 @@
+// Gathering elements within items, and its adjoint.
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "cpu/schedule.h"
+
+namespace ragged::cpu {
+namespace {
+
+// Calls `body(item, block, part, parts)`: a long item is cut into parts, one for each thread.
+bool all_parts(const Offsets& work, int64_t width, int64_t max_columns,
+               c10::function_ref<bool(const Block&, int64_t, int64_t)> body) {
+  std::atomic<bool> good{true};
+  for_each_block(work, width, {max_columns, 4, true}, [&](const Block& block) {
+    const int64_t parts = block.shared ? thread_count() : 1;
+    in_parallel(parts, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t part = begin; part < end; ++part) {
+        if (!body(block, part, parts)) good = false;
+      }
+    });
+  });
+  return good;
+}
+
+// Random rows of so many columns stay in the cache.
+constexpr int64_t kElementColumns = 64;
+
+template <size_t kBytes>
+bool gather_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
+  using T = std::array<char, kBytes>;
+  return all_parts(any_lookup.offsets, batch.width, kElementColumns,
+                   [&](const Block block, int64_t part, int64_t parts) {
+                     const Lookup lookup = any_lookup;
+                     const int64_t width = batch.width;
+                     T* out = static_cast<T*>(output);
+                     bool good = true;
+                     for (int64_t item = block.first; item < block.last; ++item) {
+                       const T* values = static_cast<const T*>(batch.values) + batch.offsets[item] * width;
+                       const int64_t length = batch.offsets.length(item), first = lookup.offsets[item],
+                                     count = lookup.offsets.length(item);
+                       const int64_t begin = parts == 1 ? 0 : count * part / parts,
+                                     end = parts == 1 ? count : count * (part + 1) / parts;
+                       for (int64_t at = (first + begin) * width; at < (first + end) * width; at += width) {
+                         for (int64_t column = block.column; column < block.column + block.columns; ++column) {
+                           const int64_t row = lookup.row(at + column, length);
+                           good &= within(row, length);
+                           out[at + column] = within(row, length) ? values[row * width + column] : T{};
+                         }
+                       }
+                     }
+                     return good || lookup.bounds == Bounds::kSkip;
+                   });
+}
+
+// Each part owns a range of the output's rows and passes over the others' indices, so sums come in one order.
+template <class T>
+bool scatter_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
+  const Offsets& work = batch.offsets.total > any_lookup.offsets.total ? batch.offsets : any_lookup.offsets;
+  return all_parts(work, batch.width, batch.width, [&](const Block block, int64_t part, int64_t parts) {
+    const Lookup lookup = any_lookup;
+    const int64_t width = batch.width;
+    const T* source = static_cast<const T*>(batch.values);
+    bool good = true;
+    for (int64_t item = block.first; item < block.last; ++item) {
+      T* __restrict out = static_cast<T*>(output) + batch.offsets[item] * width;
+      const int64_t length = batch.offsets.length(item);
+      const int64_t begin = parts == 1 ? 0 : length * part / parts,
+                    end = parts == 1 ? length : length * (part + 1) / parts;
+      std::fill(out + begin * width, out + end * width, T{});
+      const auto owned = [&](int64_t row) {
+        good &= within(row, length);
+        return row >= begin && row < end;
+      };
+      for (int64_t i = lookup.offsets[item], stop = lookup.offsets[item + 1]; i < stop; ++i) {
+        if (lookup.per_element) {
+          for (int64_t column = 0; column < width; ++column) {
+            const int64_t row = lookup.row(i * width + column, length);
+            if (owned(row)) out[row * width + column] += source[i * width + column];
+          }
+        } else if (const int64_t row = lookup.row(i, length); owned(row)) {
+          for (int64_t column = 0; column < width; ++column) out[row * width + column] += source[i * width + column];
+        }
+      }
+    }
+    return good || lookup.bounds == Bounds::kSkip;
+  });
+}
+
+}  // namespace
+
+bool gather_elements(const Batch& batch, const Lookup& lookup, void* out) {
+  switch (c10::elementSize(batch.dtype)) {
+    case 1:
+      return gather_typed<1>(batch, lookup, out);
+    case 2:
+      return gather_typed<2>(batch, lookup, out);
+    case 4:
+      return gather_typed<4>(batch, lookup, out);
+    case 8:
+      return gather_typed<8>(batch, lookup, out);
+    default:
+      return gather_typed<16>(batch, lookup, out);
+  }
+}
+
+bool scatter_add(const Batch& batch, const Lookup& lookup, void* out) {
+  switch (batch.dtype) {
+    case c10::kFloat:
+      return scatter_typed<float>(batch, lookup, out);
+    case c10::kDouble:
+      return scatter_typed<double>(batch, lookup, out);
+    case c10::kComplexFloat:
+      return scatter_typed<c10::complex<float>>(batch, lookup, out);
+    default:
+      return scatter_typed<c10::complex<double>>(batch, lookup, out);
+  }
+}
+
+}  // namespace ragged::cpu

@@ -1,0 +1,90 @@
+// A matrix product for matrices so small that a call to BLAS would cost more than the arithmetic.
+#pragma once
+
+#include "cpu/vector/lanes.h"
+
+namespace ragged::cpu::CPU_CAPABILITY {
+
+template <class T>
+struct Matrix {
+  const T* data;
+  int64_t row_stride;
+  int64_t column_stride;
+
+  const T& operator()(int64_t row, int64_t column) const { return data[row * row_stride + column * column_stride]; }
+  Matrix from(int64_t row, int64_t column) const { return {&(*this)(row, column), row_stride, column_stride}; }
+  Matrix transposed() const { return {data, column_stride, row_stride}; }
+};
+
+// A tile of the result stays in registers.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = sizeof(Vectorized<float>) == 64 ? 4 : 2;
+
+// c (+)= a @ b for kRows rows. The rows of b are contiguous, and hold kVectors vectors even if `columns` are fewer.
+template <int kRows, int kVectors, class T>
+RAGGED_FLATTEN void multiply_tile(int64_t inner, int64_t columns, Matrix<T> a, Matrix<T> b, T* c, int64_t c_stride,
+                                  bool add) {
+  using V = Vectorized<T>;
+  V sums[kRows][kVectors];
+  for (int i = 0; i < kRows; ++i) {
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = V(0);
+  }
+  for (int64_t k = 0; k < inner; ++k) {
+    V row[kVectors];
+    for (int j = 0; j < kVectors; ++j) row[j] = V::loadu(b.data + k * b.row_stride + j * V::size());
+    for (int i = 0; i < kRows; ++i) {
+      const V factor(a(i, k));
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = at::vec::fmadd(factor, row[j], sums[i][j]);
+    }
+  }
+  const bool whole = columns == kVectors * V::size();
+  T spill[kRows][kVectors * V::size()];
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) {
+      T* to = whole ? c + i * c_stride + j * V::size() : spill[i] + j * V::size();
+      (whole && add ? sums[i][j] + V::loadu(to) : sums[i][j]).store(to);
+    }
+  }
+  for (int i = 0; i < kRows && !whole; ++i) {
+    for (int64_t j = 0; j < columns; ++j) c[i * c_stride + j] = add ? c[i * c_stride + j] + spill[i][j] : spill[i][j];
+  }
+}
+
+template <int kVectors, class T>
+void multiply_panel(int64_t rows, int64_t inner, int64_t columns, Matrix<T> a, Matrix<T> b, T* c, int64_t c_stride,
+                    bool add) {
+  static constexpr std::array kTiles{multiply_tile<1, kVectors, T>, multiply_tile<2, kVectors, T>,
+                                     multiply_tile<3, kVectors, T>, multiply_tile<4, kVectors, T>,
+                                     multiply_tile<5, kVectors, T>, multiply_tile<6, kVectors, T>};
+  for (int64_t row = 0; row < rows; row += kTileRows) {
+    kTiles[lesser(rows - row, kTileRows) - 1](inner, columns, a.from(row, 0), b, c + row * c_stride, c_stride, add);
+  }
+}
+
+// c (+)= a @ b, with the shapes (rows, inner) and (inner, columns).
+template <class T>
+void gemm(int64_t rows, int64_t inner, int64_t columns, Matrix<T> a, Matrix<T> b, T* c, int64_t c_stride, bool add) {
+  constexpr int64_t kLanes = Vectorized<T>::size(), kPanel = kTileVectors * kLanes, kDepth = 128;
+  alignas(64) T packed[kDepth * kPanel];
+  for (int64_t k = 0; rows > 0 && (k == 0 || k < inner); k += kDepth) {
+    const int64_t depth = lesser(kDepth, inner - k);
+    for (int64_t column = 0, count; column < columns; column += count) {
+      const int64_t left = columns - column, span = left > kPanel / 2 ? kPanel : kLanes;
+      count = lesser(span, left);
+      Matrix<T> panel = b.from(k, column);
+      if (panel.column_stride != 1 || count < span) {
+        if (count < span) std::fill_n(packed, depth * span, T(0));
+        for (int64_t j = 0; j < count; ++j) {
+          for (int64_t i = 0; i < depth; ++i) packed[i * span + j] = panel(i, j);
+        }
+        panel = {packed, span, 1};
+      }
+      const auto multiply = span == kPanel ? multiply_panel<kTileVectors, T> : multiply_panel<1, T>;
+      multiply(rows, depth, count, a.from(0, k), panel, c + column, c_stride, add || k > 0);
+    }
+  }
+}
+
+}  // namespace ragged::cpu::CPU_CAPABILITY

@@ -1,0 +1,244 @@
+// One item of a batch, as vectors. A kernel is a few passes over it, `reduce` or `write`, and knows nothing of widths,
+// threads or tails.
+//
+// A row is cut into strips of one vector, the last of which may overlap the one before. A row narrower than a vector
+// runs over into the next rows, and those lanes are ignored. With rows of one element (kThin), a vector holds
+// consecutive rows, and a per-item result fills all lanes of strip 0.
+#pragma once
+
+#include "cpu/vector/lanes.h"
+
+namespace ragged::cpu::CPU_CAPABILITY {
+
+constexpr int64_t kMaxRowBytes = 8 << 10;
+
+// Where a pass is. Maps take one of these and give a vector.
+struct Spot {
+  int64_t at;  // the element
+  int64_t strip;
+  int64_t row;  // within the item
+};
+
+// A vector for each strip. It is a union so that nothing clears it.
+template <class V, bool kThin = false>
+union StripsOf {
+  StripsOf() {}
+  V& operator[](int64_t k) { return each[kThin ? 0 : k]; }
+  V each[kThin ? 1 : kMaxRowBytes / sizeof(V)];
+};
+
+// Reduces the rows [begin, end) pairwise, in pieces of `unit`. The tree is the same for any power-of-two multiple of
+// the unit, so the result does not depend on how threads share the rows.
+template <class Op, class V>
+void reduce_pairwise(int64_t begin, int64_t end, int64_t unit, int64_t strips, V* out,
+                     c10::function_ref<void(int64_t, int64_t, V*)> piece) {
+  if (end - begin <= unit) return piece(begin, end, out);
+  int64_t half = unit;
+  while (2 * half < end - begin) half *= 2;
+  StripsOf<V> right;
+  reduce_pairwise<Op>(begin, begin + half, unit, strips, out, piece);
+  reduce_pairwise<Op>(begin + half, end, unit, strips, right.each, piece);
+  for (int64_t k = 0; k < strips; ++k) out[k] = Op::combine(out[k], right[k]);
+}
+
+template <class Op, class V>
+C10_NOINLINE void reduce_long(int64_t rows, int64_t unit, int64_t strips, bool shared, V* out,
+                              c10::function_ref<void(int64_t, int64_t, V*)> leaf) {
+  if (!shared) return reduce_pairwise<Op>(0, rows, unit, strips, out, leaf);
+  int64_t chunk = unit;
+  while (divide_up(rows, chunk) > 16 * thread_count()) chunk *= 2;
+  // Of scalars: std::vector, compiled for the baseline, would not align a vector.
+  std::vector<typename V::value_type> partial(divide_up(rows, chunk) * strips * V::size());
+  in_parallel(divide_up(rows, chunk), 1, [&](int64_t first, int64_t last) {
+    for (int64_t i = first; i < last; ++i) {
+      StripsOf<V> sums;
+      reduce_pairwise<Op>(i * chunk, lesser(i * chunk + chunk, rows), unit, strips, sums.each, leaf);
+      for (int64_t k = 0; k < strips; ++k) sums[k].store(&partial[(i * strips + k) * V::size()]);
+    }
+  });
+  reduce_pairwise<Op, V>(0, rows, chunk, strips, out, [&](int64_t begin, int64_t, V* to) {
+    for (int64_t k = 0; k < strips; ++k) to[k] = V::loadu(&partial[(begin / chunk * strips + k) * V::size()]);
+  });
+}
+
+template <class A, bool kThin>
+struct Item {
+  using Scalar = A;
+  using V = Vectorized<A>;
+  static constexpr int64_t kLanes = V::size();
+  static constexpr int64_t kLeafRows = kThin ? 64 * kLanes : 16;
+
+  using Strips = StripsOf<V, kThin>;
+
+  Block block;
+  int64_t width;
+  int64_t items;
+  int64_t elements;   // of the whole batch
+  int64_t block_end;  // the element at which another thread's output starts
+  int64_t number;
+  int64_t first;  // element
+  int64_t rows;
+
+  int64_t strips() const { return kThin ? 1 : divide_up(block.columns, kLanes); }
+  int64_t column(int64_t strip) const {
+    return kThin ? 0 : block.column + lesser(strip * kLanes, greater(block.columns - kLanes, 0));
+  }
+  int64_t useful_lanes() const { return kThin ? 1 : lesser(block.columns, kLanes); }
+
+  template <class T>
+  C10_ALWAYS_INLINE V load(const T* data, const Spot& spot) const {
+    return load_before(data, spot.at, elements);
+  }
+
+  C10_ALWAYS_INLINE V row_numbers(const Spot& spot) const {
+    return kThin ? V(static_cast<A>(spot.row)) + V::arange(0, 1) : V(static_cast<A>(spot.row));
+  }
+
+  // The same item, cut down to some of its rows.
+  Item part(int64_t begin, int64_t count) const {
+    Item result = *this;
+    result.first += begin * width;
+    result.rows = count;
+    return result;
+  }
+
+  // out[strip] = Op over the rows of map(spot).
+  template <class Op, class Map>
+  C10_ALWAYS_INLINE void reduce(Strips& out, const Map& map) const {
+    if (kThin && rows <= kLanes) {
+      out[0] = masked<Op>(map({first, 0, 0}), rows);
+    } else if (rows <= kLeafRows) {
+      leaf<Op>(0, rows, out.each, map);
+    } else {
+      reduce_long<Op, V>(rows, kLeafRows, strips(), block.shared, out.each,
+                         [&](int64_t begin, int64_t end, V* to) { leaf<Op>(begin, end, to, map); });
+    }
+    if constexpr (kThin) out[0] = across_lanes<Op>(out[0]);
+  }
+
+  // out = map(spot), for all rows.
+  template <class T, class Map>
+  C10_ALWAYS_INLINE void write(T* out, const Map& map) const {
+    if (!block.shared) return write_rows(out, 0, rows, block_end, map);
+    in_parallel(rows, 1, [&](int64_t begin, int64_t end) { write_rows(out, begin, end, first + end * width, map); });
+  }
+
+  // These two are for tensors with one row for each item.
+  template <class T>
+  C10_ALWAYS_INLINE V read_result(const T* data, int64_t strip) const {
+    if constexpr (kThin) return V(static_cast<A>(data[number]));
+    return load_before(data, number * width + column(strip), items * width);
+  }
+
+  template <class T>
+  C10_ALWAYS_INLINE void write_result(T* data, int64_t strip, const V& lanes) const {
+    store_before(data, number * width + column(strip), block.last * width, lanes);
+  }
+
+ private:
+  template <class T>
+  static C10_ALWAYS_INLINE V load_before(const T* data, int64_t at, int64_t end) {
+    return C10_LIKELY(at + kLanes <= end) ? load_as<A>(data + at) : load_part<A>(data + at, end - at);
+  }
+
+  // Lanes that run over are written too if they land before `end`: the rows that follow overwrite them.
+  template <class T>
+  static C10_ALWAYS_INLINE void store_before(T* data, int64_t at, int64_t end, const V& lanes) {
+    C10_LIKELY(at + kLanes <= end) ? store_as(data + at, lanes) : store_part(data + at, lanes, end - at);
+  }
+
+  template <class Op>
+  static C10_ALWAYS_INLINE V masked(const V& lanes, int64_t count) {
+    return where(V::arange(0, 1) < V(static_cast<A>(count)), lanes, V(Op::template kIdentity<A>));
+  }
+
+  // Reduces kCount strips, or kCount vectors of a thin item's rows, side by side.
+  template <class Op, int kCount, class Map>
+  C10_ALWAYS_INLINE void reduce_strips(int64_t begin, int64_t end, int64_t strip, V* out, const Map& map) const {
+    V sums[kCount];
+    int64_t columns[kCount];
+    for (int i = 0; i < kCount; ++i) {
+      sums[i] = V(Op::template kIdentity<A>);
+      columns[i] = kThin ? i * kLanes : column(strip + i);
+    }
+    for (int64_t row = begin; row < end; row += kThin ? kCount * kLanes : 1) {
+      const int64_t at = first + row * (kThin ? 1 : width);
+      for (int i = 0; i < kCount; ++i) {
+        sums[i] = Op::combine(sums[i], map({at + columns[i], kThin ? 0 : strip + i, kThin ? row + columns[i] : row}));
+      }
+    }
+    for (int i = 0; i < kCount; ++i) out[i] = sums[i];
+  }
+
+  template <class Op, class Map>
+  C10_NOINLINE RAGGED_FLATTEN void leaf(int64_t begin, int64_t end, V* out, const Map map) const {
+    const Item self = *this;  // a copy, which the stores cannot change
+    if constexpr (kThin) {
+      const int64_t whole = end - (end - begin) % (4 * kLanes);
+      V sums[4];
+      self.reduce_strips<Op, 4>(begin, whole, 0, sums, map);
+      V sum = Op::combine(Op::combine(sums[0], sums[1]), Op::combine(sums[2], sums[3]));
+      for (int64_t row = whole; row < end; row += kLanes)
+        sum = Op::combine(sum, masked<Op>(map({first + row, 0, row}), end - row));
+      *out = sum;
+    } else {
+      int64_t strip = 0;
+      for (; strip + 4 <= self.strips(); strip += 4) self.reduce_strips<Op, 4>(begin, end, strip, out + strip, map);
+      for (; strip < self.strips(); ++strip) self.reduce_strips<Op, 1>(begin, end, strip, out + strip, map);
+    }
+  }
+
+  template <class T, class Map>
+  C10_NOINLINE RAGGED_FLATTEN void write_rows(T* out, int64_t begin, int64_t end, int64_t limit, const Map map) const {
+    const Item self = *this;
+    for (int64_t row = begin; row < end; row += kThin ? kLanes : 1) {
+      for (int64_t strip = 0; strip < self.strips(); ++strip) {
+        const int64_t at = self.first + row * self.width + self.column(strip);
+        store_before(out, at, limit, map({at, strip, row}));
+      }
+    }
+  }
+};
+
+// Calls `kernel(item)` for each item, on all threads. `cost` is that of one element, in additions.
+template <class A, class Kernel>
+void for_each_item(const Batch& batch, int64_t cost, const Kernel& kernel) {
+  const Offsets offsets = batch.offsets;
+  const auto run = [&](const Block& block, auto thin) {
+    const int64_t width = thin ? 1 : batch.width;
+    Item<A, decltype(thin)::value> item{
+        block, width, offsets.items, offsets.total * width, offsets[block.last] * width, 0, 0, 0};
+    for (int64_t number = block.first; number < block.last; ++number) {
+      item.number = number;
+      item.first = offsets.starts[number] * width;
+      item.rows = offsets.starts[number + 1] - offsets.starts[number];
+      kernel(item);
+    }
+  };
+  for_each_block(offsets, batch.width, {kMaxRowBytes / sizeof(A), cost, true}, [&](const Block& block) {
+    batch.width == 1 ? run(block, std::true_type{}) : run(block, std::false_type{});
+  });
+}
+
+// Starts a kernel's body: names the item's vector type V, its scalar type A, and Strips.
+#define RAGGED_ITEM_TYPES(item)                         \
+  using ThisItem = std::decay_t<decltype(item)>;        \
+  using A [[maybe_unused]] = typename ThisItem::Scalar; \
+  using V [[maybe_unused]] = typename ThisItem::V;      \
+  using Strips [[maybe_unused]] = typename ThisItem::Strips
+
+// The passes that several kernels have in common, so that each is compiled once.
+template <class Op, class I, class T>
+C10_ALWAYS_INLINE void reduce_values(const I& item, const T* values, typename I::Strips& out) {
+  item.template reduce<Op>(out, [&item, values](const Spot& spot) { return item.load(values, spot); });
+}
+
+// The sum of exp(value - peak), or nan unless the peak is finite.
+template <class I, class T>
+C10_ALWAYS_INLINE void sum_of_exp(const I& item, const T* values, typename I::Strips& peak, typename I::Strips& sum) {
+  item.template reduce<Sum>(
+      sum, [&item, &peak, values](const Spot& spot) { return quick_exp(item.load(values, spot) - peak[spot.strip]); });
+  for (int64_t k = 0; k < item.strips(); ++k) sum[k] += peak[k] - peak[k];
+}
+
+}  // namespace ragged::cpu::CPU_CAPABILITY

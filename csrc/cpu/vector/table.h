@@ -1,0 +1,24 @@
+// The kernels of the instruction set that CPU_CAPABILITY names.
+#pragma once
+
+#include "cpu/vector/cumsum.h"
+#include "cpu/vector/matmul.h"
+#include "cpu/vector/reduce.h"
+#include "cpu/vector/softmax.h"
+#include "cpu/vector/sort.h"
+#include "cpu/vector/sparse.h"
+
+namespace ragged::cpu::CPU_CAPABILITY {
+
+const VectorKernels& kernels() {
+  static const VectorKernels table{{cumsum, matmul, nullptr, nullptr},
+                                   {keys, gather, copy_indices, match},
+                                   reduce,
+                                   reduce_backward,
+                                   softmax,
+                                   softmax_backward,
+                                   sort};
+  return table;
+}
+
+}  // namespace ragged::cpu::CPU_CAPABILITY

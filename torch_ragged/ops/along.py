@@ -1,0 +1,74 @@
+"""Arithmetic along the rows of each item: softmax, running sums, sorting and matrix products."""
+
+import torch
+from torch import Tensor
+
+from ._common import fake, is_integral, ragged
+
+
+def softmax(values: Tensor, offsets: Tensor) -> Tensor:
+    """The softmax over the rows of each item."""
+    return ragged().softmax(values, offsets)
+
+
+def log_softmax(values: Tensor, offsets: Tensor) -> Tensor:
+    """The log of the softmax over the rows of each item."""
+    return ragged().log_softmax(values, offsets)
+
+
+def cumsum(values: Tensor, offsets: Tensor, reverse: bool = False) -> Tensor:
+    """The running sum within each item, from its last row if ``reverse``."""
+    return ragged().cumsum(values, offsets, reverse)
+
+
+def sort(values: Tensor, offsets: Tensor, descending: bool = False) -> tuple[Tensor, Tensor]:
+    """Sorts each column of each item, stably. The indices count within the item."""
+    return ragged().sort(values, offsets, descending)
+
+
+def argsort(values: Tensor, offsets: Tensor, descending: bool = False) -> Tensor:
+    """The indices of ``sort``."""
+    return ragged().argsort(values, offsets, descending)
+
+
+def topk(values: Tensor, offsets: Tensor, k: int, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The first ``k`` rows of ``sort`` and their indices, both ``(B, k, *rest)``. A shorter item raises."""
+    return ragged().topk(values, offsets, k, largest)
+
+
+def bmm(values: Tensor, offsets: Tensor, other: Tensor) -> Tensor:
+    """``item @ other[i]`` for each item: ``(n, D)`` and ``(B, D, E)`` give ``(n, E)``."""
+    return ragged().bmm(values, offsets, other)
+
+
+def bmm_transposed(values: Tensor, offsets: Tensor, other: Tensor) -> Tensor:
+    """``item.T @ other_item`` for each item: ``(n, D)`` and ``(n, E)`` give ``(B, D, E)``."""
+    return ragged().bmm_transposed(values, offsets, other)
+
+
+@fake("softmax")
+@fake("log_softmax")
+@fake("_softmax_backward")
+def _(values: Tensor, *rest: object) -> Tensor:
+    return values.new_empty(values.shape)
+
+
+@fake("cumsum")
+def _(values: Tensor, offsets: Tensor, reverse: bool = False) -> Tensor:
+    return values.new_empty(values.shape, dtype=torch.int64 if is_integral(values) else None)
+
+
+@fake("_sort")
+def _(values: Tensor, offsets: Tensor, descending: bool, k: int | None, with_values: bool) -> tuple[Tensor, Tensor]:
+    rows, row = values.shape[0] if k is None else (offsets.shape[0] - 1) * k, values.shape[1:]
+    return values.new_empty(rows if with_values else 0, *row), values.new_empty(rows, *row, dtype=torch.int64)
+
+
+@fake("bmm")
+def _(values: Tensor, offsets: Tensor, other: Tensor) -> Tensor:
+    return values.new_empty(values.shape[0], other.shape[-1])
+
+
+@fake("bmm_transposed")
+def _(values: Tensor, offsets: Tensor, other: Tensor) -> Tensor:
+    return values.new_empty(offsets.shape[0] - 1, values.shape[-1], other.shape[-1])
