@@ -9,7 +9,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from . import copying, harness, items, report, sparse
+from . import copying, harness, items, report, sparse, tensor
 
 
 def measure(index: int, device: str, backward: bool, compiled: bool, thp: bool) -> report.Result:
@@ -52,5 +52,5 @@ def main() -> None:
         options.output.write_text(f"{report.summary(results)}\n\n{cases}\n")
 
 
-CASES = [*copying.cases(), *sparse.cases(), *items.cases()]
+CASES = [*copying.cases(), *sparse.cases(), *items.cases(), *tensor.cases()]
 main()

@@ -26,6 +26,7 @@ class Contest:
     plain: Callable[[Tensor], Tensor] = lambda result: result  # brings results to one form, outside the timing
     moved_bytes: int | None = None  # for the limit; by default, those of the result
     products: int = 0  # if set, the limit is so many multiplications at the rate of a large matmul
+    limit: Call | None = None  # if set, the limit itself
     tolerance: float | None = None
 
 
@@ -84,12 +85,10 @@ def agreeing(contest: Contest, backward: bool, notes: list[str]) -> Iterator[tup
             seconds = time.perf_counter() - start
             result = result.to_dense() if backward else contest.plain(result)
             expected = result if expected is None else expected
-            close = (
-                {}
-                if contest.tolerance is None
-                else {"atol": contest.tolerance * expected.abs().max().item(), "rtol": 0}
-            )
             if not torch.equal(result, expected):
+                close = (
+                    {"atol": contest.tolerance * expected.abs().max().item(), "rtol": 0} if contest.tolerance else {}
+                )
                 torch.testing.assert_close(result, expected, **close)
         except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
             if name in contest.ours:
@@ -117,7 +116,7 @@ def measure(case: Case, device: str, backward: bool, compiled: bool) -> dict[str
     source = torch.ones(size, dtype=torch.uint8, device=device)
     target = source.clone()
     square = torch.randn(1024, 1024, device=device) if contest.products else None
-    calls["limit"] = lambda: target.copy_(source) if square is None else square @ square
+    calls["limit"] = contest.limit or (lambda: target.copy_(source) if square is None else square @ square)
     times = first | take_turns(calls, first | {"limit": ROUND_SECONDS}, device)
     if contest.products:
         times["limit"] *= contest.products * (2 if backward else 1) / 1024**3

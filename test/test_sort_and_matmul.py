@@ -15,7 +15,7 @@ lengths_lists = st.lists(st.sampled_from([0, 1, 2, 7, 9, 30, 100, 300, 1000]), m
 
 
 @settings(max_examples=settings().max_examples * 3)
-@given(batch=batches(ORDERED, lengths_lists), descending=st.booleans(), k=st.sampled_from([0, 1, 3, 70, 300]))
+@given(batch=batches(ORDERED, lengths_lists), descending=st.booleans(), k=st.sampled_from([0, 1, 3, 9, 70, 300]))
 def test_sort_and_topk_match_a_stable_sort(device, batch, descending, k):
     values, offsets, _ = batch(device)
     if values.dtype.is_signed:

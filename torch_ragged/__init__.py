@@ -3,6 +3,35 @@
 import torch  # noqa: F401  (loads the libraries that the extension links to)
 
 from . import ops, rnn
-from .ops import cat, constant_pad_nd, sparse_mul, sparse_zero_
+from .ops import sparse_mul, sparse_zero_
+from .tensor import (
+    RaggedTensor,
+    as_nested_tensor,
+    cat,
+    constant_pad_nd,
+    is_nested,
+    load_ragged_tensor,
+    masked_select,
+    narrow,
+    nested_tensor,
+    nested_tensor_from_jagged,
+    to_padded_tensor,
+)
 
-__all__ = ["cat", "constant_pad_nd", "ops", "rnn", "sparse_mul", "sparse_zero_"]
+__all__ = [
+    "RaggedTensor",
+    "as_nested_tensor",
+    "cat",
+    "constant_pad_nd",
+    "is_nested",
+    "load_ragged_tensor",
+    "masked_select",
+    "narrow",
+    "nested_tensor",
+    "nested_tensor_from_jagged",
+    "ops",
+    "rnn",
+    "sparse_mul",
+    "sparse_zero_",
+    "to_padded_tensor",
+]

@@ -8,11 +8,11 @@
 namespace ragged::cpu {
 namespace {
 
-// Calls `body(item, block, part, parts)`: a long item is cut into parts, one for each thread.
-bool all_parts(const Offsets& work, int64_t width, int64_t max_columns,
+// Calls `body(block, part, parts)`: a long item is cut into parts, one for each thread.
+bool all_parts(const Offsets& work, int64_t width,
                c10::function_ref<bool(const Block&, int64_t, int64_t)> body) {
   std::atomic<bool> good{true};
-  for_each_block(work, width, {max_columns, 4, true}, [&](const Block& block) {
+  for_each_block(work, width, {width, 4, true}, [&](const Block& block) {
     const int64_t parts = block.shared ? thread_count() : 1;
     in_parallel(parts, 1, [&](int64_t begin, int64_t end) {
       for (int64_t part = begin; part < end; ++part) {
@@ -23,13 +23,33 @@ bool all_parts(const Offsets& work, int64_t width, int64_t max_columns,
   return good;
 }
 
-// Random rows of so many columns stay in the cache.
-constexpr int64_t kElementColumns = 64;
+// Apart from the loops around it, so that all it needs stays in registers.
+template <class T, class Index>
+C10_NOINLINE bool gather_run(const T* values, const Index* index, T* __restrict out, int64_t count, int64_t width, int64_t length, int64_t wrap) {
+  bool good = true;
+  const auto one = [&](int64_t at, const T* column) {
+    const int64_t row = index[at] + (index[at] < 0 ? wrap : 0);
+    if (C10_LIKELY(within(row, length))) {
+      out[at] = column[row * width];
+    } else {
+      out[at] = {};
+      good = false;
+    }
+  };
+  if (width == 1) {
+    for (int64_t at = 0; at < count; ++at) one(at, values);
+  } else {
+    for (int64_t at = 0; at < count; at += width) {
+      for (int64_t column = 0; column < width; ++column) one(at + column, values + column);
+    }
+  }
+  return good;
+}
 
 template <size_t kBytes>
 bool gather_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
   using T = std::array<char, kBytes>;
-  return all_parts(any_lookup.offsets, batch.width, kElementColumns,
+  return all_parts(any_lookup.offsets, batch.width,
                    [&](const Block block, int64_t part, int64_t parts) {
                      const Lookup lookup = any_lookup;
                      const int64_t width = batch.width;
@@ -41,13 +61,9 @@ bool gather_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
                                      count = lookup.offsets.length(item);
                        const int64_t begin = parts == 1 ? 0 : count * part / parts,
                                      end = parts == 1 ? count : count * (part + 1) / parts;
-                       for (int64_t at = (first + begin) * width; at < (first + end) * width; at += width) {
-                         for (int64_t column = block.column; column < block.column + block.columns; ++column) {
-                           const int64_t row = lookup.row(at + column, length);
-                           good &= within(row, length);
-                           out[at + column] = within(row, length) ? values[row * width + column] : T{};
-                         }
-                       }
+                       const int64_t at = (first + begin) * width, wrap = lookup.bounds == Bounds::kWrapNegative ? length : 0;
+      const auto run = [&](const auto* index) { return gather_run(values, index + at, out + at, (end - begin) * width, width, length, wrap); };
+      good &= lookup.index.narrow ? run(static_cast<const int32_t*>(lookup.index.data)) : run(static_cast<const int64_t*>(lookup.index.data));
                      }
                      return good || lookup.bounds == Bounds::kSkip;
                    });
@@ -57,7 +73,7 @@ bool gather_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
 template <class T>
 bool scatter_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
   const Offsets& work = batch.offsets.total > any_lookup.offsets.total ? batch.offsets : any_lookup.offsets;
-  return all_parts(work, batch.width, batch.width, [&](const Block block, int64_t part, int64_t parts) {
+  return all_parts(work, batch.width, [&](const Block block, int64_t part, int64_t parts) {
     const Lookup lookup = any_lookup;
     const int64_t width = batch.width;
     const T* source = static_cast<const T*>(batch.values);

@@ -3,6 +3,8 @@
 
 #include "core/kernels.h"
 #include "python/direct.h"
+#include "python/wrapper.h"
+#include "python/lists.h"
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.attr("torch_version") = C10_STRINGIZE(RAGGED_TORCH_VERSION);
@@ -12,5 +14,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.attr("cuda_build") = pybind11::none();
 #endif
   module.def("direct_call", ragged::direct_call);
+  module.def("link_history", ragged::link_history);
+  module.def("new_wrapper", ragged::new_wrapper);
+  module.def("read_token_lists", ragged::read_token_lists);
   module.def("emulate_grid", ragged::emulate_grid);
 }

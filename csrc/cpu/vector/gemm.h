@@ -22,7 +22,7 @@ constexpr int kTileVectors = sizeof(Vectorized<float>) == 64 ? 4 : 2;
 
 // c (+)= a @ b for kRows rows. The rows of b are contiguous, and hold kVectors vectors even if `columns` are fewer.
 template <int kRows, int kVectors, class T>
-RAGGED_FLATTEN void multiply_tile(int64_t inner, int64_t columns, Matrix<T> a, Matrix<T> b, T* c, int64_t c_stride,
+RAGGED_FLATTEN void multiply_tile(int64_t inner, int64_t columns, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride,
                                   bool add) {
   using V = Vectorized<T>;
   V sums[kRows][kVectors];
@@ -53,7 +53,7 @@ RAGGED_FLATTEN void multiply_tile(int64_t inner, int64_t columns, Matrix<T> a, M
 }
 
 template <int kVectors, class T>
-void multiply_panel(int64_t rows, int64_t inner, int64_t columns, Matrix<T> a, Matrix<T> b, T* c, int64_t c_stride,
+void multiply_panel(int64_t rows, int64_t inner, int64_t columns, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride,
                     bool add) {
   static constexpr std::array kTiles{multiply_tile<1, kVectors, T>, multiply_tile<2, kVectors, T>,
                                      multiply_tile<3, kVectors, T>, multiply_tile<4, kVectors, T>,
@@ -65,8 +65,8 @@ void multiply_panel(int64_t rows, int64_t inner, int64_t columns, Matrix<T> a, M
 
 // c (+)= a @ b, with the shapes (rows, inner) and (inner, columns).
 template <class T>
-void gemm(int64_t rows, int64_t inner, int64_t columns, Matrix<T> a, Matrix<T> b, T* c, int64_t c_stride, bool add) {
-  constexpr int64_t kLanes = Vectorized<T>::size(), kPanel = kTileVectors * kLanes, kDepth = 128;
+void gemm(int64_t rows, int64_t inner, int64_t columns, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride, bool add) {
+  constexpr int64_t kLanes = Vectorized<T>::size(), kPanel = kTileVectors * kLanes, kDepth = 256;
   alignas(64) T packed[kDepth * kPanel];
   for (int64_t k = 0; rows > 0 && (k == 0 || k < inner); k += kDepth) {
     const int64_t depth = lesser(kDepth, inner - k);
@@ -78,6 +78,11 @@ void gemm(int64_t rows, int64_t inner, int64_t columns, Matrix<T> a, Matrix<T> b
         if (count < span) std::fill_n(packed, depth * span, T(0));
         for (int64_t j = 0; j < count; ++j) {
           for (int64_t i = 0; i < depth; ++i) packed[i * span + j] = panel(i, j);
+        }
+        panel = {packed, span, 1};
+      } else if (rows > 4 * kTileRows) {  // rows far apart would evict each other before their next use
+        for (int64_t i = 0; i < depth; ++i) {
+          for (int64_t j = 0; j < span; j += kLanes) Vectorized<T>::loadu(&panel(i, j)).store(packed + i * span + j);
         }
         panel = {packed, span, 1};
       }

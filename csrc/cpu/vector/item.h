@@ -17,6 +17,7 @@ struct Spot {
   int64_t at;  // the element
   int64_t strip;
   int64_t row;  // within the item
+  bool whole = false;  // whether a whole vector is known to fit; as a constant, it takes a check out of inner loops
 };
 
 // A vector for each strip. It is a union so that nothing clears it.
@@ -87,7 +88,7 @@ struct Item {
 
   template <class T>
   C10_ALWAYS_INLINE V load(const T* data, const Spot& spot) const {
-    return load_before(data, spot.at, elements);
+    return spot.whole ? load_as<A>(data + spot.at) : load_before(data, spot.at, elements);
   }
 
   C10_ALWAYS_INLINE V row_numbers(const Spot& spot) const {
@@ -107,6 +108,8 @@ struct Item {
   C10_ALWAYS_INLINE void reduce(Strips& out, const Map& map) const {
     if (kThin && rows <= kLanes) {
       out[0] = masked<Op>(map({first, 0, 0}), rows);
+    } else if (!kThin && block.columns <= kLanes && rows <= kLeafRows) {
+      reduce_strips<Op, 1>(0, rows, 0, out.each, map);
     } else if (rows <= kLeafRows) {
       leaf<Op>(0, rows, out.each, map);
     } else {
@@ -159,12 +162,12 @@ struct Item {
     int64_t columns[kCount];
     for (int i = 0; i < kCount; ++i) {
       sums[i] = V(Op::template kIdentity<A>);
-      columns[i] = kThin ? i * kLanes : column(strip + i);
+      columns[i] = (kThin ? 0 : column(strip)) + i * kLanes;
     }
     for (int64_t row = begin; row < end; row += kThin ? kCount * kLanes : 1) {
       const int64_t at = first + row * (kThin ? 1 : width);
       for (int i = 0; i < kCount; ++i) {
-        sums[i] = Op::combine(sums[i], map({at + columns[i], kThin ? 0 : strip + i, kThin ? row + columns[i] : row}));
+        sums[i] = Op::combine(sums[i], map({at + columns[i], kThin ? 0 : strip + i, kThin ? row + columns[i] : row, kCount > 1}));
       }
     }
     for (int i = 0; i < kCount; ++i) out[i] = sums[i];
@@ -183,7 +186,8 @@ struct Item {
       *out = sum;
     } else {
       int64_t strip = 0;
-      for (; strip + 4 <= self.strips(); strip += 4) self.reduce_strips<Op, 4>(begin, end, strip, out + strip, map);
+      for (; (strip + 8) * kLanes <= self.block.columns; strip += 8) self.reduce_strips<Op, 8>(begin, end, strip, out + strip, map);
+      for (; (strip + 2) * kLanes <= self.block.columns; strip += 2) self.reduce_strips<Op, 2>(begin, end, strip, out + strip, map);
       for (; strip < self.strips(); ++strip) self.reduce_strips<Op, 1>(begin, end, strip, out + strip, map);
     }
   }
@@ -192,10 +196,14 @@ struct Item {
   C10_NOINLINE RAGGED_FLATTEN void write_rows(T* out, int64_t begin, int64_t end, int64_t limit, const Map map) const {
     const Item self = *this;
     for (int64_t row = begin; row < end; row += kThin ? kLanes : 1) {
-      for (int64_t strip = 0; strip < self.strips(); ++strip) {
-        const int64_t at = self.first + row * self.width + self.column(strip);
-        store_before(out, at, limit, map({at, strip, row}));
+      const int64_t start = self.first + row * self.width;
+      const int64_t whole = kThin ? 0 : self.block.columns / kLanes;
+      for (int64_t strip = 0, at = start + self.block.column; strip < whole; ++strip, at += kLanes) {
+        store_as(out + at, map({at, strip, row, true}));
       }
+      if (whole == self.strips()) continue;
+      const int64_t at = start + self.column(whole);
+      store_before(out, at, limit, map({at, whole, row}));
     }
   }
 };
@@ -230,7 +238,12 @@ void for_each_item(const Batch& batch, int64_t cost, const Kernel& kernel) {
 // The passes that several kernels have in common, so that each is compiled once.
 template <class Op, class I, class T>
 C10_ALWAYS_INLINE void reduce_values(const I& item, const T* values, typename I::Strips& out) {
-  item.template reduce<Op>(out, [&item, values](const Spot& spot) { return item.load(values, spot); });
+  // This is each kernel's first pass. Narrow rows are one stream, whose next items are worth asking for early.
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(values) + (item.width <= 256 ? 4096 : 512);
+  item.template reduce<Op>(out, [&item, values, ahead](const Spot& spot) {
+    if (spot.whole) prefetch(ahead + spot.at * sizeof(T));
+    return item.load(values, spot);
+  });
 }
 
 // The sum of exp(value - peak), or nan unless the peak is finite.

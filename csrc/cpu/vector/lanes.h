@@ -52,6 +52,12 @@ C10_ALWAYS_INLINE void store_as(T* data, const Vectorized<A>& lanes) {
   }
 }
 
+C10_ALWAYS_INLINE void prefetch([[maybe_unused]] uintptr_t address) {
+#ifdef __GNUC__
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+#endif
+}
+
 // For the end of a tensor, where a whole vector does not fit.
 template <class A, class T>
 C10_NOINLINE Vectorized<A> load_part(const T* data, int64_t count) {

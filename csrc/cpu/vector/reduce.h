@@ -24,6 +24,19 @@ void reduce_plainly(const Batch& batch, const T* values, Out* out, bool mean) {
 template <class I, class T>
 C10_ALWAYS_INLINE void find_first(const I& item, const T* values, typename I::Strips& best, int64_t* indices) {
   RAGGED_ITEM_TYPES(item);
+  if (item.strips() == 1 && item.rows * item.useful_lanes() <= 12) {  // too few numbers for vectors to pay
+    A wanted[V::size()];
+    best[0].store(wanted);
+    for (int64_t i = 0; i < item.useful_lanes(); ++i) {
+      int64_t found = -1;
+      for (int64_t row = item.rows - 1; row >= 0; --row) {
+        const A x = values[item.first + row * item.width + item.column(0) + i];
+        found += (row - found) * ((x == wanted[i]) | (x != x));
+      }
+      indices[item.number * item.width + item.column(0) + i] = found;
+    }
+    return;
+  }
   constexpr int64_t kExactRows = 1 << 23;  // a float counts further exactly, with room for a vector's lanes
   int64_t begin = item.rows > 0 ? (item.rows - 1) / kExactRows * kExactRows : 0;
   for (bool last_part = true; begin >= 0; begin -= kExactRows, last_part = false) {

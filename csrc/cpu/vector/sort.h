@@ -17,8 +17,9 @@ struct KeyOrder {
 
   C10_ALWAYS_INLINE Key operator()(Bits bits) const {
     if (!infinity) return static_cast<std::make_signed_t<Bits>>(is_signed ? bits : bits ^ kSign) ^ flip;
-    const Key magnitude = bits & (kSign - 1);
-    return (magnitude > infinity ? infinity + 1 : bits & kSign ? -magnitude : magnitude) ^ flip;
+    const Key magnitude = bits & (kSign - 1), negative = -static_cast<Key>(bits >> (8 * sizeof(Bits) - 1));
+    const Key number = (magnitude ^ negative) - negative, nan = -static_cast<Key>(magnitude > infinity);
+    return ((number & ~nan) | ((infinity + 1) & nan)) ^ flip;
   }
 
   Key flip;
@@ -105,8 +106,52 @@ class Sorter {
 };
 
 template <class Bits>
+using KeyOf = std::conditional_t<sizeof(Bits) == 8, int64_t, int32_t>;
+
+constexpr int64_t kMaxFewRows = 16;
+
+// The first k rows for a small k and wide rows: all columns insert each row at once, without a branch.
+template <class Bits>
+void keep_few_rows(const Batch& batch, bool descending, int64_t k, Bits* out, int64_t* indices) {
+  using Key = KeyOf<Bits>;
+  constexpr int64_t kColumns = 128;
+  const int64_t width = batch.width;
+  for_each_block(batch.offsets, width, {kColumns, 2 + k, false}, [&](const Block block) {
+    const KeyOrder<Bits, Key> key_of(batch.dtype, descending);
+    Key keys[kColumns], best[kMaxFewRows][kColumns], best_rows[kMaxFewRows][kColumns];
+    for (int64_t item = block.first; item < block.last; ++item) {
+      const Bits* values = static_cast<const Bits*>(batch.values) + batch.offsets[item] * width + block.column;
+      for (Key row = 0, rows = batch.offsets.length(item); row < rows; ++row) {
+        for (int64_t i = 0; i < block.columns; ++i) keys[i] = key_of(values[row * width + i]);
+        for (int64_t place = lesser(row, k - 1); place >= 0; --place) {
+          const int64_t above = greater(place - 1, 0);
+          const Key vacant = -(place == row), inner = -(place > 0);
+#pragma omp simd
+          for (int64_t i = 0; i < block.columns; ++i) {
+            const Key key = keys[i], own = best[place][i], own_row = best_rows[place][i];
+            const Key upper = best[above][i], upper_row = best_rows[above][i];
+            const Key shifts = inner & -(key < upper), enters = vacant | -(key < own);
+            best[place][i] = shifts ? upper : enters ? key : own;
+            best_rows[place][i] = shifts ? upper_row : enters ? row : own_row;
+          }
+        }
+      }
+      for (int64_t place = 0, at = item * k * width + block.column; place < k; ++place, at += width) {
+        for (int64_t i = 0; i < block.columns; ++i) {
+          indices[at + i] = best_rows[place][i];
+          if (out) out[at + i] = values[best_rows[place][i] * width + i];
+        }
+      }
+    }
+  });
+}
+
+template <class Bits>
 void sort_typed(const Batch& batch, bool descending, int64_t k, Bits* out, int64_t* indices) {
-  using Key = std::conditional_t<sizeof(Bits) == 8, int64_t, int32_t>;
+  using Key = KeyOf<Bits>;
+  if (k > 0 && k <= kMaxFewRows && batch.width >= 8 && batch.offsets.total < INT32_MAX) {
+    return keep_few_rows(batch, descending, k, out, indices);
+  }
   const int64_t width = batch.width;
   for_each_block(batch.offsets, width, {16, 64, false}, [&](const Block block) {
     const KeyOrder<Bits, Key> key_of(batch.dtype, descending);

@@ -1,0 +1,239 @@
+"""The constructors of ``torch.nested``, with its signatures."""
+
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .. import _C, ops
+from .._private import jagged_dim_of
+from ..ops._common import ragged
+from .checks import expected, known, larger, longest, require_all
+from .layout import as_ragged, offsets_from
+from .type import RaggedTensor, own_alias, wrap
+
+Device = torch.device | str | int | None
+_shape = operator.attrgetter("shape")
+
+
+def _check_layout(layout: torch.layout | None) -> None:
+    if layout not in (None, torch.strided, torch.jagged):
+        raise RuntimeError(f"layout must be torch.jagged, torch.strided or None, but is {layout}.")
+
+
+def _varying_dim(items: list[Any]) -> int:
+    """The dim of the batch on which the items differ, or 1."""
+    shapes = [item.shape for item in items] if is_compiling() else list(set(map(_shape, items)))
+    first = shapes[0]
+    if any(len(shape) != len(first) for shape in shapes):
+        return 1  # the operator names the item
+    varying = [d for d in range(len(first)) if any(known(shape[d] != first[d]) for shape in shapes)]
+    return varying[0] + 1 if varying else 1
+
+
+def _from_tensors(items: list[Tensor], dim: int | None, device: Device) -> RaggedTensor:
+    if dim is None:
+        dim = _varying_dim(items) if items and items[0].dim() > 1 else 1
+    if dim == 1:
+        values, offsets = ops.nested_tensor(items, device=None if device is None else torch.device(device))
+        if offsets.is_cpu and not is_compiling():
+            return wrap(values, offsets, longest(offsets.diff()), 1)
+    else:
+        values = ops.cat(items, dim - 1).to(device)
+    lengths = (
+        list(map(operator.itemgetter(dim - 1), map(_shape, items)))
+        if not is_compiling()
+        else [x.shape[dim - 1] for x in items]
+    )
+    if dim != 1:
+        offsets = offsets_from(torch.tensor(lengths, device=values.device))
+    if not is_compiling():
+        return wrap(values, offsets, max(lengths, default=0), dim)
+    length = 0
+    for each in lengths:
+        length = larger(length, each)
+    return wrap(values, offsets, length, dim)
+
+
+def _from_joined(values: Tensor, lengths: list[int], dim: int) -> RaggedTensor:
+    return wrap(values, offsets_from(torch.from_numpy(np.array(lengths, np.int64))), max(lengths), dim)
+
+
+def _from_items(items: Iterable[Any], dtype: torch.dtype | None, device: Device, dim: int | None) -> RaggedTensor:
+    items = list(items)
+    if dim is not None and dim < 1:
+        raise ValueError(f"jagged_dim must be at least 1, but is {dim}: dim 0 is the batch.")
+    kinds = {type(item) for item in items} if is_compiling() else set(map(type, items))
+    if all(issubclass(kind, Tensor) for kind in kinds):
+        batch = _from_tensors(items, dim, device)
+    elif kinds <= {list, tuple} and dim in (None, 1):
+        tokens = None if is_compiling() else _C.read_token_lists(items)
+        # torch.tensor raises for a number that does not fit, where a cast would wrap it.
+        if tokens is not None and (dtype in (None, torch.int64) or torch.equal(tokens[0].to(dtype).long(), tokens[0])):
+            batch = wrap(*tokens, 1)
+        else:
+            batch = _from_joined(
+                torch.tensor(list(itertools.chain.from_iterable(items)), dtype=dtype, device="cpu"),
+                list(map(len, items)),
+                1,
+            )
+    elif kinds == {np.ndarray}:
+        dim = dim or _varying_dim(items)
+        joined = np.concatenate(items, dim - 1)  # takes any strides and byte order
+        batch = _from_joined(torch.from_numpy(joined), list(map(operator.itemgetter(dim - 1), map(_shape, items))), dim)
+    else:
+        batch = _from_tensors(_mixed_as_tensors(items, dtype), dim, device)
+    return batch if dtype is None and device is None else batch.to(device=device, dtype=dtype)  # type: ignore[return-value]
+
+
+def _mixed_as_tensors(items: list[Any], dtype: torch.dtype | None) -> list[Tensor]:
+    """An empty list has neither a dtype nor a row shape, so it takes those of another item."""
+
+    def convert(item: Any) -> Tensor | None:
+        if isinstance(item, np.ndarray):
+            item = item.copy()  # torch takes no negative strides
+        return None if isinstance(item, list | tuple) and not item else torch.as_tensor(item, dtype=dtype)
+
+    tensors = list(map(convert, items))
+    model = next((tensor for tensor in tensors if tensor is not None), torch.empty(0))
+    return [model.new_empty(0, *model.shape[1:]) if tensor is None else tensor for tensor in tensors]
+
+
+def nested_tensor(
+    tensor_list: Iterable[Any],
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+    jagged_dim: int | None = None,
+) -> RaggedTensor:
+    """Copies tensors, NumPy arrays or lists into a batch with no history.
+
+    The items may differ in one dim. ``jagged_dim`` names it, counting the batch as 0, in case they happen to be equal.
+    """
+    _check_layout(layout)
+    with torch.no_grad():
+        batch: Any = _from_items(tensor_list, dtype, device, jagged_dim)
+        if pin_memory:
+            batch = batch.pin_memory()
+    return batch.requires_grad_() if requires_grad else batch
+
+
+def as_nested_tensor(
+    ts: Tensor | Iterable[Any],
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    layout: torch.layout | None = None,
+    *,
+    jagged_dim: int | None = None,
+) -> RaggedTensor:
+    """A batch that keeps the history of its items. A dense or jagged tensor is not copied, if its strides allow."""
+    _check_layout(layout)
+    if not isinstance(ts, Tensor):
+        return _from_items(ts, dtype, device, jagged_dim)
+    source: Any = ts
+    if isinstance(ts, RaggedTensor):
+        batch = ts
+    elif ts.layout == torch.jagged:
+        batch = nested_tensor_from_jagged(source.values(), source.offsets(), source.lengths(), jagged_dim_of(source))
+    elif ts.is_nested:
+        batch = _from_items(ts.unbind(), None, None, jagged_dim)
+    else:
+        dim = 1 if jagged_dim is None else jagged_dim
+        if not 1 <= dim < ts.dim():
+            raise RuntimeError(f"as_nested_tensor: a tensor of shape {tuple(ts.shape)} cannot be ragged on dim {dim}.")
+        batch = as_ragged(ts, dim)
+    return batch if dtype is None and device is None else batch.to(device=device, dtype=dtype)  # type: ignore[return-value]
+
+
+def _compacted(name: str, rows: Tensor, starts: Tensor, lengths: Tensor, ends: Tensor | int) -> tuple[Tensor, Tensor]:
+    """The rows from each of ``starts`` on, which must stop by ``ends``."""
+    if lengths.shape != starts.shape:
+        raise RuntimeError(
+            f"{name}: there are {starts.shape[0]} items, but the lengths have shape {tuple(lengths.shape)}."
+        )
+    inside = (starts >= 0) & (lengths >= 0) & (lengths <= ends - starts)
+    require_all(
+        inside,
+        f"{name}: an item is out of range",
+        lambda i: f"item {i} starts at row {starts[i]} and has length {lengths[i]}",
+    )
+    offsets = offsets_from(lengths)
+    return ragged()._stride_rows(rows, None, offsets, None, starts, 0, 1, False, 0), offsets
+
+
+def nested_tensor_from_jagged(
+    values: Tensor,
+    offsets: Tensor | None = None,
+    lengths: Tensor | None = None,
+    jagged_dim: int | None = None,
+    min_seqlen: int | None = None,
+    max_seqlen: int | None = None,
+) -> RaggedTensor:
+    """A batch on ``values``, without a copy. With both ``offsets`` and ``lengths``, the rows in use are copied out.
+
+    ``max_seqlen`` becomes the size of the ragged dim, and spares a GPU a sync.
+    """
+    name, dim = "nested_tensor_from_jagged", 1 if jagged_dim is None else jagged_dim
+    if isinstance(values, RaggedTensor) or values.is_nested or not 1 <= dim <= values.dim():
+        raise ValueError(f"{name}: jagged_dim must be from 1 to the {values.dim()} dims of dense values, but is {dim}.")
+    offsets, lengths = (
+        x if x is None or isinstance(x, Tensor) else torch.as_tensor(x, device=values.device)
+        for x in (offsets, lengths)
+    )
+    if offsets is None:
+        if lengths is None:
+            raise RuntimeError(f"{name}: At least one of offsets or lengths is required.")
+        offsets = offsets_from(lengths)
+    elif lengths is not None:
+        rows, offsets = _compacted(name, values.movedim(dim - 1, 0), offsets[:-1], lengths, values.shape[dim - 1])
+        values = rows.movedim(0, dim - 1)
+    if offsets.device != values.device:
+        raise RuntimeError(f"{name}: values is on {values.device}, but offsets is on {offsets.device}.")
+    found = ragged()._lengths(offsets, values.shape[dim - 1], min_seqlen or 0, name)
+    if max_seqlen is None:
+        max_seqlen = longest(found)
+    else:
+        if not expected(max_seqlen >= 0):
+            raise ValueError(f"{name}: max_seqlen must not be negative, but is {max_seqlen}.")
+        require_all(
+            found <= max_seqlen,
+            f"{name}: max_seqlen is too small",
+            lambda i: f"it is {max_seqlen}, but item {i} has {found[i]} rows",
+        )
+    return wrap(own_alias(values), offsets, max_seqlen, dim)
+
+
+def narrow(
+    tensor: Tensor, dim: int, start: int | Tensor, length: int | Tensor, layout: torch.layout = torch.strided
+) -> RaggedTensor:
+    """Copies ``length[i]`` entries along ``dim`` from ``start[i]`` on, out of each item of a dense tensor."""
+    _check_layout(layout)
+    if isinstance(tensor, RaggedTensor) or tensor.is_nested:
+        raise TypeError("narrow: expected a dense tensor. To cut the items of a ragged one, slice it: x[:, a:b].")
+    dim = dim + tensor.dim() if dim < 0 else dim
+    if dim == 0 and not isinstance(start, Tensor) and not isinstance(length, Tensor):
+        return as_nested_tensor(tensor.narrow(0, start, length))
+    whole = as_nested_tensor(tensor, jagged_dim=dim)
+    offsets = whole.offsets()
+    starts, lengths = (torch.as_tensor(x, device=tensor.device).expand(tensor.shape[0]) for x in (start, length))
+    require_all(starts >= 0, "narrow: start must not be negative", lambda i: f"it is {starts[i]} for item {i}")
+    rows, offsets = _compacted(
+        "narrow", whole.values().movedim(dim - 1, 0), offsets[:-1] + starts, lengths, offsets[1:]
+    )
+    return wrap(rows.movedim(0, dim - 1), offsets, longest(lengths), dim)
+
+
+def masked_select(tensor: Tensor, mask: Tensor) -> RaggedTensor:
+    """The elements for which ``mask`` is true, with an item for each run along a dense tensor's last dim."""
+    if isinstance(tensor, RaggedTensor) or tensor.is_nested:
+        return as_nested_tensor(tensor).masked_select(as_nested_tensor(mask) if mask.is_nested else mask)  # type: ignore[return-value]
+    lengths = mask.expand(tensor.shape).sum(-1).flatten()
+    return wrap(tensor.masked_select(mask), offsets_from(lengths), longest(lengths), 1)

@@ -1,0 +1,107 @@
+"""Gradients and hooks. Rules follow the values and bypass an intermediate wrapper's node, so these must too."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..layout import like, max_length, operand
+from ..registry import Function, rule
+from ..type import RaggedTensor, unwrap, wrap
+
+
+def _tracked(x: Any) -> Any:
+    if not isinstance(x, RaggedTensor):
+        return x
+    with torch.enable_grad():
+        return unwrap(x)
+
+
+def _target(x: Any) -> Any:
+    """What autograd delivers the gradient of ``x`` to."""
+    return x if not isinstance(x, RaggedTensor) or x.is_leaf else _tracked(x)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def _seed(output: Any, grad: Any) -> Any:
+    if grad is None or not isinstance(output, RaggedTensor):
+        return grad
+    return operand(output, grad).expand_as(output._data)
+
+
+@rule("detach", Tensor.data.__get__)  # type: ignore[attr-defined]
+def detach(func: Function, input: RaggedTensor) -> RaggedTensor:
+    return like(input, input._data.detach())
+
+
+@rule("detach_")
+def detach_(func: Function, input: RaggedTensor) -> RaggedTensor:
+    input._data, input._tracked, input._node = input._data.detach(), None, None
+    return func(input)
+
+
+@rule("", Tensor.data.__set__)  # type: ignore[attr-defined]
+def set_data(func: Function, input: RaggedTensor, data: RaggedTensor) -> None:
+    if not isinstance(data, RaggedTensor) or (data.shape, data.dtype, data.device, data._dim) != (
+        input.shape,
+        input.dtype,
+        input.device,
+        input._dim,
+    ):
+        raise RuntimeError(
+            "The data of a RaggedTensor can only be set to a RaggedTensor of its shape, dtype and device."
+        )
+    input._data, input._offsets = data._data, data._offsets
+
+
+@rule("backward")
+def backward(
+    func: Function,
+    input: Tensor,
+    gradient: Any = None,
+    retain_graph: Any = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    targets = None if inputs is None else [_target(x) for x in _as_tuple(inputs)]
+    func(_tracked(input), _seed(input, gradient), retain_graph, create_graph, targets)
+
+
+@rule("", torch.autograd.grad)
+def grad(func: Function, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> tuple[Any, ...]:
+    outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
+    if grad_outputs is not None:
+        grad_outputs = [_seed(*pair) for pair in zip(outputs, _as_tuple(grad_outputs), strict=True)]
+    grads = func([_tracked(y) for y in outputs], [_target(x) for x in inputs], grad_outputs, **options)
+    pairs = zip(inputs, grads, strict=True)
+    return tuple(like(x, g) if isinstance(x, RaggedTensor) and not x.is_leaf and g is not None else g for x, g in pairs)
+
+
+@rule("register_hook")
+def register_hook(func: Function, input: RaggedTensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
+    if input.is_leaf:
+        return func(input, hook)
+    rows = input._offsets, max_length(input), input._dim
+
+    def on_values(values: Tensor | None) -> Tensor | None:
+        result = None if values is None else hook(wrap(values, *rows))
+        return None if result is None else result.values()
+
+    return _tracked(input).register_hook(on_values)
+
+
+@rule("retain_grad", Tensor.retains_grad.__get__)  # type: ignore[attr-defined]
+def retain_grad(func: Function, input: RaggedTensor) -> Any:
+    return func(_target(input))
+
+
+@rule("", Tensor.grad.__get__)  # type: ignore[union-attr]
+def get_grad(func: Function, input: RaggedTensor) -> Tensor | None:
+    values = input._tracked
+    if values is None or not values.retains_grad:
+        return input.grad
+    return None if values.grad is None else like(input, values.grad)

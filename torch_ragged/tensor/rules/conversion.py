@@ -1,0 +1,125 @@
+"""Other dtypes, devices and forms, and questions about the values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import ops
+from ...ops._common import Number, Side
+from ..checks import expected, known
+from ..layout import max_length, rows_of
+from ..registry import Function, rule, unsupported
+from ..type import RaggedTensor, own_alias, unwrap, wrap
+
+PRINTED_ITEMS, PRINTED_ELEMENTS = 6, 60
+
+
+@rule(
+    "to type type_as cpu cuda pin_memory contiguous bfloat16 bool byte cdouble cfloat chalf char double float half int long short"
+)
+def convert(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
+    args = [a._data if isinstance(a, RaggedTensor) else a for a in args]  # type: ignore[assignment]
+    kwargs = {name: a._data if isinstance(a, RaggedTensor) else a for name, a in kwargs.items()}
+    if not isinstance(input, RaggedTensor):
+        return func(input, *args, **kwargs)
+    values = unwrap(input)
+    result = func(values, *args, **kwargs)
+    if not isinstance(result, Tensor):
+        return result
+    if result is values:
+        return input
+    offsets = input._offsets
+    if func is Tensor.pin_memory:
+        offsets = offsets.pin_memory()
+    elif offsets.device != result.device:
+        offsets = offsets.to(result.device, non_blocking=result.is_cuda)
+    return wrap(result, offsets, max_length(input), input._dim)
+
+
+@rule(
+    "numel nelement is_contiguous is_pinned is_shared is_conj is_neg data_ptr storage_offset item is_nonzero __bool__"
+)
+@rule("new_empty new_full new_ones new_tensor new_zeros")
+def ask_values(func: Function, input: RaggedTensor, *args: Any, **kwargs: Any) -> Any:
+    return func(input._data, *args, **kwargs)
+
+
+@rule("", Tensor.nbytes.__get__)  # type: ignore[attr-defined]
+def nbytes(func: Function, input: RaggedTensor) -> int:
+    return input._data.nbytes
+
+
+@rule("share_memory_ record_stream")
+def on_both_parts(func: Function, input: RaggedTensor, *args: Any) -> RaggedTensor | None:
+    func(input._data, *args)
+    return None if func(input._offsets, *args) is None else input
+
+
+@rule("values")
+def values(func: Function, input: RaggedTensor) -> Tensor:
+    return own_alias(unwrap(input))
+
+
+@rule("to_padded_tensor", torch.nested.to_padded_tensor)
+def to_padded_tensor(
+    func: Function,
+    input: RaggedTensor,
+    padding: Number,
+    output_size: Sequence[int] | None = None,
+    *,
+    side: Side = "right",
+    truncate: bool = False,
+) -> Tensor:
+    shape, dim = input.shape, input._dim
+    size = shape if output_size is None else output_size
+    if len(size) != len(shape) or not all(
+        d == dim or expected(size[d] >= (0 if truncate else shape[d])) for d in range(len(shape))
+    ):
+        raise RuntimeError(f"to_padded_tensor: output_size {tuple(size)} does not hold the shape {tuple(shape)}.")
+    padded = ops.to_padded(rows_of(input), input._offsets, padding, size[dim], side=side, truncate=truncate)
+    if dim != 1:
+        padded = padded.movedim(1, dim).contiguous()
+    if output_size is None:
+        return padded
+    extra = [amount for d in reversed(range(len(shape))) for amount in (0, size[d] - padded.shape[d])]
+    return padded if all(known(amount == 0) for amount in extra) else ops.constant_pad_nd(padded, extra, padding)
+
+
+@rule("tolist")
+def tolist(func: Function, input: RaggedTensor) -> list[Any]:
+    items = input._data.detach().cpu().split(input._offsets.diff().tolist(), input._dim - 1) if input.shape[0] else ()
+    return list(map(Tensor.tolist, items))
+
+
+@rule("numpy __array__ __dlpack__")
+def refuse(func: Function, *args: Any, **kwargs: Any) -> None:
+    raise unsupported(func)
+
+
+@rule("__repr__ __format__")
+def describe(func: Function, input: RaggedTensor, *_: Any, **__: Any) -> str:
+    data, count = input._data, input.shape[0]
+    header = f"shape={tuple(input.shape)}, ragged_dim={input._dim}, dtype={input.dtype}"
+    header += f", device='{input.device}'" * (not data.is_cpu) + ", requires_grad=True" * input.requires_grad
+    if data.is_meta or type(data) is not Tensor or torch.compiler.is_compiling():
+        return f"RaggedTensor(..., {header})"
+    half = PRINTED_ITEMS // 2
+    shown = range(count) if count <= PRINTED_ITEMS else [*range(half), None, *range(count - half, count)]
+    items, lengths = [], []
+    for i in shown:
+        start, end = (0, 0) if i is None else input._offsets[i : i + 2].tolist()
+        items.append("..." if i is None else _printed(data.detach().narrow(input._dim - 1, start, end - start)))
+        lengths.append("..." if i is None else str(end - start))
+    body = "".join(f"  {item},\n" for item in items)
+    return f"RaggedTensor([\n{body}], lengths=[{', '.join(lengths)}], {header})"
+
+
+def _printed(item: Tensor) -> str:
+    numbers = item.cpu().resolve_conj().resolve_neg()
+    numbers = numbers.to(torch.cdouble if item.is_complex() else torch.double if item.is_floating_point() else None)
+    return np.array2string(
+        numbers.numpy(), precision=4, separator=", ", threshold=PRINTED_ELEMENTS, edgeitems=2, prefix="  "
+    )

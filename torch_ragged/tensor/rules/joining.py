@@ -1,0 +1,97 @@
+"""Joining and padding, on the batch, the ragged dim or a dense dim."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import ops
+from ...ops._common import Number
+from ..checks import known, larger
+from ..constructors import as_nested_tensor
+from ..layout import (
+    as_ragged,
+    from_rows,
+    leading,
+    like,
+    max_length,
+    offsets_from,
+    operand,
+    rows_of,
+    total_rows,
+    wrapped_dim,
+)
+from ..registry import Function, rule, unsupported
+from ..type import RaggedTensor, unwrap, wrap
+from .shape import unsqueeze
+
+
+@rule("cat concat concatenate", torch.ops.ragged.cat, torch.ops.ragged.cat.default)
+def cat(func: Function, tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> RaggedTensor:
+    tensors = [as_nested_tensor(x) if x.is_nested and not isinstance(x, RaggedTensor) else x for x in tensors]
+    tensors = [x for x in tensors if isinstance(x, RaggedTensor) or x.dim() != 1 or not known(x.shape[0] == 0)]
+    first = next(x for x in tensors if isinstance(x, RaggedTensor))
+    dim, ragged_dim = wrapped_dim(dim if axis is None else axis, first.dim()), first._dim
+    for i, x in enumerate(tensors):
+        if x.dim() != first.dim() or (isinstance(x, RaggedTensor) and x._dim != ragged_dim):
+            raise RuntimeError(
+                f"cat: tensor {i} of shape {tuple(x.shape)} does not fit shape {tuple(first.shape)}, ragged on dim {ragged_dim}."
+            )
+    if dim not in (0, ragged_dim):
+        first = leading(tensors)
+        rows = [total_rows(first) if d == ragged_dim else -1 for d in range(1, first.dim())]
+        return like(
+            first,
+            ops.cat(
+                [operand(first, x) if isinstance(x, RaggedTensor) else operand(first, x).expand(rows) for x in tensors],
+                dim - 1,
+            ),
+        )
+    batches = [x if isinstance(x, RaggedTensor) else as_ragged(x, ragged_dim) for x in tensors]
+    if dim == ragged_dim:
+        return from_rows(first, *ops.cat_items([rows_of(x) for x in batches], [x._offsets for x in batches]))
+    length = 0
+    for x in batches:
+        length = larger(length, max_length(x))
+    offsets = offsets_from(ops.cat([x._offsets.diff() for x in batches]))
+    return wrap(ops.cat([unwrap(x) for x in batches], ragged_dim - 1), offsets, length, ragged_dim)
+
+
+@rule("stack")
+def stack(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> RaggedTensor:
+    return cat(
+        func, [unsqueeze(func, x, dim) if isinstance(x, RaggedTensor) else x.unsqueeze(dim) for x in tensors], dim
+    )
+
+
+@rule("constant_pad_nd", torch.ops.ragged.constant_pad_nd, torch.ops.ragged.constant_pad_nd.default)
+def constant_pad_nd(func: Any, input: RaggedTensor, pad: Sequence[int], value: Number = 0) -> RaggedTensor:
+    rank, at = input.dim(), 2 * (input.dim() - 1 - input._dim)
+    if len(pad) % 2 or len(pad) > 2 * rank:
+        raise RuntimeError(f"pad must hold two numbers for each of at most {rank} dims, but is {tuple(pad)}.")
+    pads = [*pad, *[0] * (2 * rank - len(pad))]
+    if pads[-2] != 0 or pads[-1] != 0:
+        raise unsupported(func, "of the batch dim")
+    left, right = pads[at], pads[at + 1]
+    pads[at] = pads[at + 1] = 0
+    if left == 0 and right == 0:
+        return like(input, ops.constant_pad_nd(unwrap(input), pads[:-2], value))
+    if any(amount != 0 for amount in pads):
+        input = like(input, ops.constant_pad_nd(unwrap(input), pads[:-2], value))
+    return from_rows(
+        input,
+        *ops.pad_items(rows_of(input), input._offsets, left, right, value),
+        larger(max_length(input) + left + right, 0),
+    )
+
+
+@rule("pad")
+def pad(
+    func: Function, input: RaggedTensor, pad: Sequence[int], mode: str = "constant", value: Any = None
+) -> RaggedTensor:
+    if mode == "constant":
+        return constant_pad_nd(func, input, pad, 0 if value is None else value)
+    if len(pad) // 2 >= input.dim() - input._dim:
+        raise unsupported(func, f"of the ragged dim in mode '{mode}'")
+    return like(input, func(unwrap(input)[None], pad, mode, value)[0])

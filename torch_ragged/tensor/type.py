@@ -1,0 +1,239 @@
+"""The RaggedTensor class, and how gradients pass between it and its values.
+
+A rule computes ``wrap(dense_function(unwrap(x)))``, so autograd follows the values and no rule needs a derivative. The
+wrapper has a node of its own only for what takes it whole: a custom Function, a compiled function, or a leaf's grad.
+"""
+
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from .. import _C, ops
+from .._private import DYNAMIC_DIMS, as_plain_tensors, in_func_transform, view_base
+from ..ops._common import Number, Side
+from .checks import expected
+from .registry import RULES, Unsupported, unsupported
+
+aten = torch.ops.aten
+# What autograd, the compiler and DataLoader do to a tensor by themselves. All else is a rule.
+_INTERNAL = {aten.add, aten.add_, aten.alias, aten.clone, aten.copy_, aten.detach, aten._to_copy}
+_INTERNAL |= {aten.empty_like, aten.ones_like, aten.zeros_like}
+
+
+class RaggedTensor(Tensor):
+    """A batch whose items differ in length along one dim. Its shape is that of the padded form.
+
+    A function gives what it would give on each item alone. Build one with ``nested_tensor``, ``as_nested_tensor`` or
+    ``nested_tensor_from_jagged``.
+    """
+
+    _data: Tensor  # the items, joined along the ragged dim; its dim d - 1 is our dim d
+    _offsets: Tensor
+    _dim: int  # the ragged dim
+    _tracked: Tensor | None = None  # _data with its history
+    _node: Any = None  # the grad_fn for which _tracked holds; a custom in-place Function replaces it
+    _origin: list[Any] | None = None  # see _backward_of_wrap
+    _views: Any = None  # the live wrappers that share this one's memory
+
+    @staticmethod
+    def __new__(cls, data: Tensor, offsets: Tensor, max_length: int, dim: int) -> "RaggedTensor":  # noqa: ANN001
+        return _new(data, offsets, max_length, dim)
+
+    @property
+    def is_nested(self) -> bool:  # type: ignore[override]
+        """False, since torch's own code rejects any other tensor that claims it. Use ``torch_ragged.is_nested``."""
+        return False
+
+    @property
+    def layout(self) -> torch.layout:  # type: ignore[override]
+        return torch.jagged
+
+    @property
+    def ragged_dim(self) -> int:
+        """The dim along which the items differ."""
+        return self._dim
+
+    def offsets(self) -> Tensor:
+        """Where each item starts in ``values()``, and where the last ends."""
+        return self._offsets
+
+    def lengths(self) -> Tensor:
+        """The length of each item."""
+        return self._offsets.diff()
+
+    def with_values(self, values: Tensor) -> "RaggedTensor":
+        """A batch with these lengths and other values."""
+        total = self._data.shape[self._dim - 1]
+        if (
+            isinstance(values, RaggedTensor)
+            or values.dim() < self._dim
+            or not expected(values.shape[self._dim - 1] == total)
+        ):
+            raise ValueError(
+                f"with_values: expected a dense tensor of size {total} on dim {self._dim - 1}, but got shape {tuple(values.shape)}."
+            )
+        return wrap(own_alias(values), self._offsets.to(values.device), self.shape[self._dim], self._dim)
+
+    def positions(self) -> "RaggedTensor":
+        """Each row's position within its item, of shape ``(B, T)``."""
+        positions = ops.positions(self._offsets, self._data.shape[self._dim - 1])
+        return wrap(positions, self._offsets, self.shape[self._dim], 1)
+
+    def padding_mask(self, side: Side = "right") -> Tensor:
+        """A dense ``(B, T)`` mask that is True at the padding, as torch's ``key_padding_mask`` is."""
+        real = self._offsets.new_zeros(1, dtype=torch.bool).expand(self._data.shape[self._dim - 1])
+        return ops.to_padded(real, self._offsets, True, self.shape[self._dim], side=side)
+
+    def to_torch_nested(self) -> Tensor:
+        """torch's jagged tensor on the same memory."""
+        return torch.nested.nested_tensor_from_jagged(
+            self.values(), self._offsets, jagged_dim=self._dim, max_seqlen=self.shape[self._dim]
+        )
+
+    def to_padded_tensor(  # type: ignore[override]
+        self, padding: Number = 0, output_size: Any = None, *, side: Side = "right", truncate: bool = False
+    ) -> Tensor:
+        """The dense form. ``output_size`` may be larger than the shape, or with ``truncate`` smaller."""
+        with as_plain_tensors():
+            return RULES[Tensor.to_padded_tensor](None, self, padding, output_size, side=side, truncate=truncate)
+
+    def __tensor_flatten__(self) -> tuple[list[str], int]:
+        return ["_data", "_offsets"], self._dim
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], dim: int, size: torch.Size, stride: Any) -> "RaggedTensor":
+        return RaggedTensor(inner["_data"], inner["_offsets"], size[dim], dim)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with as_plain_tensors():
+            rule = RULES.get(func)
+            if rule is not None:
+                return rule(func, *args, **kwargs) if kwargs else rule(func, *args)
+            try:
+                return func(*args, **(kwargs or {}))
+            except Unsupported:
+                raise unsupported(func) from None
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with as_plain_tensors():
+            x = args[0]
+            if func is aten.is_same_size.default:
+                return x.shape == args[1].shape
+            if func is aten._nested_tensor_size.default:  # for the message about a saved tensor that has changed
+                return torch.tensor(x.shape)
+            if func is aten.view.default and list(x.shape) == list(args[1]):  # a Function that returns its input
+                func, args = aten.alias.default, args[:1]
+            if func.overloadpacket not in _INTERNAL or any(isinstance(a, Tensor) != isinstance(a, cls) for a in args):
+                raise unsupported(func)
+            kwargs = {name: value for name, value in (kwargs or {}).items() if name != "layout"}
+            data = func(*(a._data if isinstance(a, cls) else a for a in args), **kwargs)
+            return (
+                x
+                if func.overloadpacket in (aten.add_, aten.copy_)
+                else cls(data, x._offsets.to(data.device), x.shape[x._dim], x._dim)
+            )
+
+
+setattr(RaggedTensor, DYNAMIC_DIMS, {0, 1})  # or the compiler folds numel() to B * T
+
+
+def _new(data: Tensor, offsets: Tensor, max_length: int, dim: int) -> RaggedTensor:
+    x = _C.new_wrapper(RaggedTensor, data, offsets, max_length, dim)
+    if dim != 1:
+        setattr(x, DYNAMIC_DIMS, {0, dim})
+    return x
+
+
+def _backward_of_wrap(origin: list[Any], grad: Tensor) -> Tensor:
+    """``origin`` holds the values' base and its grad_fn when they were wrapped, until ``renew`` empties it."""
+    if origin and origin[0].grad_fn is not origin[1]:
+        raise RuntimeError(
+            "The values of a RaggedTensor were changed in place through a dense view, such as x.values() or x[0], and "
+            "the tensor was also passed whole to a compiled function or a custom Function. Make the change on the "
+            "RaggedTensor itself, or pass x.with_values(x.values())."
+        )
+    with as_plain_tensors():
+        return _unwrap(grad)
+
+
+def _backward_of_unwrap(offsets: Tensor, max_length: int, dim: int, grad: Tensor) -> Tensor:
+    with as_plain_tensors():
+        return _wrap(grad, offsets, max_length, dim)
+
+
+def _link(x: RaggedTensor, values: Tensor) -> None:
+    base = view_base(values)
+    x._origin = [base, base.grad_fn]
+    x._node = _C.link_history(values, x, partial(_backward_of_wrap, x._origin))
+
+
+def _wrap(values: Tensor, offsets: Tensor, max_length: int, dim: int, viewed: Any = None) -> RaggedTensor:
+    if not values.requires_grad or in_func_transform():
+        x = _new(values, offsets, max_length, dim)
+    else:
+        x = _new(values.detach(), offsets, max_length, dim)
+        if is_grad_enabled():
+            x._tracked = values
+            _link(x, values)
+    if viewed is not None and is_grad_enabled() and view_base(values) is not values:
+        if viewed._views is None:
+            viewed._views = WeakValueDictionary({id(viewed): viewed})
+        x._views = viewed._views
+        x._views[id(x)] = x
+    return x
+
+
+def _unwrap(x: Any) -> Tensor:
+    if not (x.requires_grad and is_grad_enabled()):
+        return x._data
+    node = x.grad_fn
+    if node is not None and node is x._node:
+        return x._tracked
+    values = x._data.detach()
+    _C.link_history(x, values, partial(_backward_of_unwrap, x._offsets, x.shape[x._dim], x._dim))
+    if node is not None:  # a leaf would be kept alive by its own values
+        x._tracked, x._node = values, node
+    return values
+
+
+def _renew(x: Any) -> RaggedTensor:
+    if not is_grad_enabled() or in_func_transform():
+        return x
+    for each in list(x._views.values()) if x._views else [x]:
+        values = each._data if each._node is None else each._tracked
+        if values.requires_grad and each.grad_fn is each._node:
+            if each._origin:
+                each._origin.clear()
+            each._data, each._tracked = values.detach(), values
+            _link(each, values)
+    return x
+
+
+def wrap(values: Tensor, offsets: Tensor, max_length: int, dim: int, viewed: Any = None) -> RaggedTensor:
+    """A batch of checked parts. If ``values`` may be a view of a RaggedTensor's values, ``viewed`` is that tensor."""
+    if is_dynamo_compiling():
+        from . import _in_graph  # noqa: F401
+    return _wrap(values, offsets, max_length, dim, viewed)
+
+
+def unwrap(x: RaggedTensor) -> Tensor:
+    """The values, with their history."""
+    if is_dynamo_compiling():
+        from . import _in_graph  # noqa: F401
+    return _unwrap(x)
+
+
+def renew(x: RaggedTensor) -> RaggedTensor:
+    """After an in-place change to ``unwrap(x)``, brings the history of ``x`` and its views up to date."""
+    return _renew(x)
+
+
+def own_alias(values: Tensor) -> Tensor:
+    """Keeps hooks and ``requires_grad_`` on one side of the wrapper from reaching the other."""
+    return values.view_as(values)
