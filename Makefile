@@ -5,8 +5,10 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)
 SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BUILD = python setup.py -q build --build-base build/$(TORCH) build_ext --inplace
+ALL_BENCHMARKS = --output docs/results.md --thp '^(nested_t|to_p|from_p|pack|pad_p|const|cat:).*(text|prot|MB)' \
+	--compiled '^(nested_tensor|to_padded|from_padded|pack, sorted|sum|softmax): text|1 MB, first'
 
-.PHONY: build demo test lint format bench gpu-check
+.PHONY: build demo test lint format bench docs gpu-check
 
 $(VENV)/ready: requirements-dev.txt
 	python3 -m venv $(VENV)
@@ -36,7 +38,10 @@ format: $(VENV)/ready
 
 bench: build
 	pip install -q --no-deps fbgemm-gpu-cpu==1.8.0
-	python -m benchmarks $(ARGS)
+	python -m benchmarks $(or $(ARGS),$(ALL_BENCHMARKS))
+
+docs: build
+	python docs/list_functions.py > docs/functions.md
 
 # Uses the python on PATH and installs nothing, so it needs no network.
 gpu-check: VENV = none

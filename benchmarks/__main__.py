@@ -4,7 +4,6 @@ import argparse
 import logging
 import multiprocessing
 import os
-import re
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -30,26 +29,29 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for 'operator: case'")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--forward", action="store_true", help="skip the backward passes")
-    parser.add_argument("--thp", action="store_true", help="also time with torch's own huge pages")
-    parser.add_argument("--compiled", action="store_true", help="also time through torch.compile")
+    parser.add_argument("--thp", default="^$", help="the cases to time with torch's own huge pages too")
+    parser.add_argument("--compiled", default="^$", help="the cases to time through torch.compile too")
     parser.add_argument("--output", type=Path, help="write the tables to this Markdown file")
     options = parser.parse_args()
 
-    chosen = [(i, case) for i, case in enumerate(CASES) if re.search(options.pattern, f"{case.family}: {case.name}")]
+    chosen = [(i, case) for i, case in enumerate(CASES) if case.matches(options.pattern)]
     results = []
     print(report.table(report.HEADER, []))
     for done, (index, case) in enumerate(chosen, 1):
         for backward in [False, True] if case.trains and not options.forward else [False]:
-            compiled = options.compiled and case.compiles
+            compiled = case.compiles and case.matches(options.compiled)
             result = in_new_process(index, options.device, backward, compiled, False)
-            if options.thp and not backward:
+            if case.matches(options.thp) and not backward:
                 result["thp"] = in_new_process(index, options.device, False, False, True)
             results.append(result)
             print(report.case_row(result), f"{done}/{len(chosen)}", flush=True)
     print(f"\n{report.summary(results)}")
     if options.output:
         cases = report.table(report.HEADER, [report.case_row(result) for result in results])
-        options.output.write_text(f"{report.summary(results)}\n\n{cases}\n")
+        options.output.write_text(
+            f"# Benchmark results\n\n`make bench` writes this page. See [Performance](performance.md) for the method.\n\n"
+            f"{report.summary(results)}\n\n## Cases\n\n{cases}\n"
+        )
 
 
 CASES = [*copying.cases(), *sparse.cases(), *items.cases(), *tensor.cases()]

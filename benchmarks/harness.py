@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -37,6 +38,9 @@ class Case:
     build: Callable[[str, bool], Contest]  # from the device, and whether the inputs need gradients
     trains: bool = True
     compiles: bool = True
+
+    def matches(self, pattern: str) -> bool:
+        return re.search(pattern, f"{self.family}: {self.name}") is not None
 
 
 def first_tensor(result: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Cases for the operators along the ragged dim. Every contender starts from (values, offsets) and ends ragged or reduced."""
+"""Cases for the operators along the ragged dim. Each contender starts from (values, offsets), and ends unpadded."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,7 +15,7 @@ from .workloads import SHAPES, WORKLOADS, Batch, Workload, with_fbgemm
 
 fbgemm = torch.ops.fbgemm
 MAX_LOOP_ITEMS = 100_000
-MAX_PADDED_ELEMENTS = 500_000_000
+MAX_PADDED_ELEMENTS = 100_000_000  # beyond it, the forms that pad take seconds and are far behind the loop
 
 
 class Peers:

@@ -15,7 +15,19 @@ TARGETS = {
     "constant_pad_nd": 2,
     "cat": 2,
     "sparse_mul": 3,
+    "sum": 1,
+    "mean": 1,
+    "max": 3,
+    "tensor, tiny batch": 8,
+    "tensor, large batch": 0.95,
+    "tensor, from lists": 10,
 }
+# Targets against one peer, fastest or not: the operator, the peer, the ratio, and a case that is left out.
+PEER_TARGETS = [
+    ("sum", "segment_reduce", 10, ""),
+    ("mean", "segment_reduce", 10, ""),
+    ("softmax", "fbgemm", 8, "tokens"),
+]
 FLOOR, ALLOWANCE_SECONDS = 0.95, 3e-6
 HEADER = ["Operator", "Case", "Python", "torch.ops", "Compiled", "Fastest peer", "Ratio", "With THP", "Limit"]
 
@@ -74,5 +86,11 @@ def summary(results: list[Result]) -> str:
         own = [result for result in results if result["family"] == family]
         forward, backward = ([result for result in own if result["backward"] == way] for way in (False, True))
         means = map(mean_ratio, (forward, backward, [result.get("thp") for result in forward]))
-        rows.append(table_row([family, f"{TARGETS.get(family, 2)}x", *means, f"{sum(map(loses, own))} of {len(own)}"]))
+        target = "" if "odd shapes" in family else f"{TARGETS.get(family, 2)}x"
+        rows.append(table_row([family, target, *means, f"{sum(map(loses, own))} of {len(own)}"]))
+    for family, peer, factor, left_out in PEER_TARGETS:
+        own = [r for r in results if r["family"] == family and peer in r["peers"] and r["case"] != left_out]
+        own = [r | {"peers": {peer: r["peers"][peer]}} for r in own]
+        means = (mean_ratio([r for r in own if r["backward"] == way]) for way in (False, True))
+        rows += [table_row([f"{family}, against {peer}", f"{factor}x", *means, "", ""])] if own else []
     return table(["Operator", "Target", "Forward", "Backward", "Forward with THP", "Cases that lose"], rows)

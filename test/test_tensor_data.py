@@ -200,6 +200,7 @@ def test_batches_come_from_data_loader_workers():
 
 def test_importing_does_not_import_the_compiler():
     done = run_python(
-        "import sys, torch_ragged as r; (r.nested_tensor([[1.0]]) * 2).sum(1); print({'torch._dynamo', 'sympy'} & set(sys.modules))"
+        "import sys, torch_ragged as r; (r.nested_tensor([[1.0]]) * 2).sum(1)\n"
+        "print({'torch._dynamo', 'sympy'} & set(sys.modules))"
     )
     assert done.stdout.strip() == "set()", done.stderr

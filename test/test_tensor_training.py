@@ -129,6 +129,13 @@ def test_the_gradient_of_an_intermediate(real_device):
     assert_close(y.grad.values(), 2 * y.values())
 
 
+def test_a_backward_pass_from_a_ragged_tensor_runs_custom_functions(real_device):
+    x, unused = batch_of(real_device, requires_grad=True), batch_of(real_device, requires_grad=True)
+    Triple.apply(x, "new").backward(torch.ones_like(x))
+    grads = torch.autograd.grad(Triple.apply(x, "new").sum(), [x, unused], materialize_grads=True)
+    assert [grad.values().unique().tolist() for grad in (x.grad, *grads)] == [[5], [5], [0]]
+
+
 def test_a_changed_saved_tensor_raises(real_device):
     class Square(torch.autograd.Function):
         @staticmethod
@@ -240,10 +247,27 @@ def test_compiled_code_builds_from_items_and_counts_real_elements(real_device, f
             fixed.padding_mask() * fixed.numel() * torch.numel(fixed),
             x[1],
             x[1:].values(),
+            x[1, 0],
+            x[1:, 1:].values(),
+            x[1:, -1],
         )
 
     items = leaf(2, 3, device=real_device), leaf(4, 3, device=real_device)
     assert_close(torch.compile(function, fullgraph=True)(*items), function(*items))
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_code_with_static_shapes_and_a_graph_break(real_device, fresh_compiler, backend, dynamic):
+    def function(x):
+        y = (x * torch.numel(x)).sin()[:, 1:]
+        torch._dynamo.graph_break()
+        return y.softmax(1).cumsum(1).values() * (x + 1).numel()
+
+    x = batch_of(real_device, requires_grad=True)
+    results = [run(x) for run in (torch.compile(function, backend=backend, dynamic=dynamic), function)]
+    assert_close(*((y, torch.autograd.grad(y.square().sum(), x)[0].values()) for y in results))
 
 
 @pytest.mark.compiles

@@ -7,6 +7,10 @@ from torch import Tensor
 
 # Inside a rule, calls on a RaggedTensor must not come back to the rules.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+# A backward pass started by a rule runs users' code, which needs the rules again.
+with_rules = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+# The compiler looks into F.pad, and so reaches a RaggedTensor by this function.
+builtin_pad = torch._C._nn.pad
 # torch.func would unwrap a subclass that has a history of its own.
 in_func_transform = torch._C._are_functorch_transforms_active
 # A check of data that the compiler keeps, and that does not wait for a GPU.
@@ -21,6 +25,28 @@ def view_base(tensor: Tensor) -> Tensor:
     """The tensor whose history an in-place change to ``tensor`` rewrites."""
     base = tensor._base
     return tensor if base is None else base
+
+
+def excuse_hidden_sizes() -> None:
+    """The compiler's front end runs some rules whole, and would insist that each new size shows in the result."""
+    mode = torch._guards.detect_fake_mode()
+    if mode is not None and mode.shape_env is not None:
+        mode.shape_env.ignorable_fresh_unbacked_symbols.extend(mode.shape_env.pending_fresh_unbacked_symbols)
+
+
+def hide_static_shape(subclass: type) -> None:
+    """Where the compiler's front end knows a whole shape, it takes the product for numel() without asking."""
+    from torch._dynamo.variables import TensorVariable
+
+    specialize = TensorVariable.specialize
+
+    def without_shape(value: Tensor) -> dict[str, Any]:
+        facts = specialize(value)
+        if isinstance(value, subclass):
+            facts.pop("_size", None)
+        return facts
+
+    TensorVariable.specialize = staticmethod(without_shape)  # type: ignore[method-assign]
 
 
 def jagged_dim_of(tensor: Any) -> int:

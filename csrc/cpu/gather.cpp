@@ -9,8 +9,7 @@ namespace ragged::cpu {
 namespace {
 
 // Calls `body(block, part, parts)`: a long item is cut into parts, one for each thread.
-bool all_parts(const Offsets& work, int64_t width,
-               c10::function_ref<bool(const Block&, int64_t, int64_t)> body) {
+bool all_parts(const Offsets& work, int64_t width, c10::function_ref<bool(const Block&, int64_t, int64_t)> body) {
   std::atomic<bool> good{true};
   for_each_block(work, width, {width, 4, true}, [&](const Block& block) {
     const int64_t parts = block.shared ? thread_count() : 1;
@@ -25,7 +24,8 @@ bool all_parts(const Offsets& work, int64_t width,
 
 // Apart from the loops around it, so that all it needs stays in registers.
 template <class T, class Index>
-C10_NOINLINE bool gather_run(const T* values, const Index* index, T* __restrict out, int64_t count, int64_t width, int64_t length, int64_t wrap) {
+C10_NOINLINE bool gather_run(const T* values, const Index* index, T* __restrict out, int64_t count, int64_t width,
+                             int64_t length, int64_t wrap) {
   bool good = true;
   const auto one = [&](int64_t at, const T* column) {
     const int64_t row = index[at] + (index[at] < 0 ? wrap : 0);
@@ -49,24 +49,26 @@ C10_NOINLINE bool gather_run(const T* values, const Index* index, T* __restrict 
 template <size_t kBytes>
 bool gather_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
   using T = std::array<char, kBytes>;
-  return all_parts(any_lookup.offsets, batch.width,
-                   [&](const Block block, int64_t part, int64_t parts) {
-                     const Lookup lookup = any_lookup;
-                     const int64_t width = batch.width;
-                     T* out = static_cast<T*>(output);
-                     bool good = true;
-                     for (int64_t item = block.first; item < block.last; ++item) {
-                       const T* values = static_cast<const T*>(batch.values) + batch.offsets[item] * width;
-                       const int64_t length = batch.offsets.length(item), first = lookup.offsets[item],
-                                     count = lookup.offsets.length(item);
-                       const int64_t begin = parts == 1 ? 0 : count * part / parts,
-                                     end = parts == 1 ? count : count * (part + 1) / parts;
-                       const int64_t at = (first + begin) * width, wrap = lookup.bounds == Bounds::kWrapNegative ? length : 0;
-      const auto run = [&](const auto* index) { return gather_run(values, index + at, out + at, (end - begin) * width, width, length, wrap); };
-      good &= lookup.index.narrow ? run(static_cast<const int32_t*>(lookup.index.data)) : run(static_cast<const int64_t*>(lookup.index.data));
-                     }
-                     return good || lookup.bounds == Bounds::kSkip;
-                   });
+  return all_parts(any_lookup.offsets, batch.width, [&](const Block block, int64_t part, int64_t parts) {
+    const Lookup lookup = any_lookup;
+    const int64_t width = batch.width;
+    T* out = static_cast<T*>(output);
+    bool good = true;
+    for (int64_t item = block.first; item < block.last; ++item) {
+      const T* values = static_cast<const T*>(batch.values) + batch.offsets[item] * width;
+      const int64_t length = batch.offsets.length(item), first = lookup.offsets[item],
+                    count = lookup.offsets.length(item);
+      const int64_t begin = parts == 1 ? 0 : count * part / parts,
+                    end = parts == 1 ? count : count * (part + 1) / parts;
+      const int64_t at = (first + begin) * width, wrap = lookup.bounds == Bounds::kWrapNegative ? length : 0;
+      const auto run = [&](const auto* index) {
+        return gather_run(values, index + at, out + at, (end - begin) * width, width, length, wrap);
+      };
+      good &= lookup.index.narrow ? run(static_cast<const int32_t*>(lookup.index.data))
+                                  : run(static_cast<const int64_t*>(lookup.index.data));
+    }
+    return good || lookup.bounds == Bounds::kSkip;
+  });
 }
 
 // Each part owns a range of the output's rows and passes over the others' indices, so sums come in one order.

@@ -3,8 +3,8 @@
 
 #include "core/kernels.h"
 #include "python/direct.h"
-#include "python/wrapper.h"
 #include "python/lists.h"
+#include "python/wrapper.h"
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.attr("torch_version") = C10_STRINGIZE(RAGGED_TORCH_VERSION);

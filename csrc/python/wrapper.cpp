@@ -29,7 +29,8 @@ py::object link_history(py::handle source, py::handle target, py::object derivat
   return py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(tensor_of(target).grad_fn()));
 }
 
-py::object new_wrapper(py::handle type, py::handle data_object, py::handle offsets, py::handle max_length, int64_t dim) {
+py::object new_wrapper(py::handle type, py::handle data_object, py::handle offsets, py::handle max_length,
+                       int64_t dim) {
   const Tensor& data = tensor_of(data_object);
   TORCH_CHECK(dim >= 1 && dim <= data.dim(), "the ragged dim must be from 1 to ", data.dim(), ", but is ", dim, ".");
   Shape shape = shape_of({tensor_of(offsets).sym_size(0) - 1}, data, 0);
@@ -40,18 +41,23 @@ py::object new_wrapper(py::handle type, py::handle data_object, py::handle offse
   const at::Device device = data.device();
   SymInt bytes = static_cast<int64_t>(data.itemsize());
   for (const SymInt& size : shape) bytes *= size;
-  c10::Storage storage(c10::Storage::use_byte_size_t{}, bytes, at::DataPtr(nullptr, device), c10::GetAllocator(c10::kMeta), /*resizable=*/true);
-  const auto keys = c10::DispatchKeySet(c10::computeDispatchKey(data.scalar_type(), at::kStrided, device)) | c10::DispatchKeySet(c10::DispatchKey::NestedTensor);
+  c10::Storage storage(c10::Storage::use_byte_size_t{}, bytes, at::DataPtr(nullptr, device),
+                       c10::GetAllocator(c10::kMeta), /*resizable=*/true);
+  const auto keys = c10::DispatchKeySet(c10::computeDispatchKey(data.scalar_type(), at::kStrided, device)) |
+                    c10::DispatchKeySet(c10::DispatchKey::NestedTensor);
   const Tensor wrapper = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, data.dtype());
   c10::TensorImpl* impl = wrapper.unsafeGetTensorImpl();
   impl->generic_set_sizes_contiguous(c10::SymIntArrayRef(shape));
   impl->set_python_dispatch(true);
   // A change to the data is a change to the wrapper, for the check of saved tensors.
-  if (!data.is_inference() && !wrapper.is_inference()) impl->set_version_counter(data.unsafeGetTensorImpl()->version_counter());
+  if (!data.is_inference() && !wrapper.is_inference())
+    impl->set_version_counter(data.unsafeGetTensorImpl()->version_counter());
 
-  auto result = py::reinterpret_steal<py::object>(THPVariable_Wrap(wrapper, reinterpret_cast<PyTypeObject*>(type.ptr())));
+  auto result =
+      py::reinterpret_steal<py::object>(THPVariable_Wrap(wrapper, reinterpret_cast<PyTypeObject*>(type.ptr())));
   if (!result) throw py::error_already_set();
-  static const py::handle kNames[] = {PyUnicode_InternFromString("_data"), PyUnicode_InternFromString("_offsets"), PyUnicode_InternFromString("_dim")};
+  static const py::handle kNames[] = {PyUnicode_InternFromString("_data"), PyUnicode_InternFromString("_offsets"),
+                                      PyUnicode_InternFromString("_dim")};
   py::setattr(result, kNames[0], data_object);
   py::setattr(result, kNames[1], offsets);
   py::setattr(result, kNames[2], py::int_(dim));

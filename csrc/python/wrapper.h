@@ -9,6 +9,7 @@ namespace ragged {
 pybind11::object link_history(pybind11::handle source, pybind11::handle target, pybind11::object derivative);
 
 // An instance of the tensor subclass `type` with the padded shape and no memory, which holds the other arguments.
-pybind11::object new_wrapper(pybind11::handle type, pybind11::handle data, pybind11::handle offsets, pybind11::handle max_length, int64_t dim);
+pybind11::object new_wrapper(pybind11::handle type, pybind11::handle data, pybind11::handle offsets,
+                             pybind11::handle max_length, int64_t dim);
 
 }  // namespace ragged

@@ -119,7 +119,8 @@ def operand(x: RaggedTensor, other: Any) -> Any:
         if other is not x:
             if other._dim != x._dim or other._data.dim() != x._data.dim():
                 raise RuntimeError(
-                    f"ragged tensors of shapes {tuple(x.shape)} and {tuple(other.shape)}, ragged on dims {x._dim} and {other._dim}, do not combine."
+                    f"ragged tensors of shapes {tuple(x.shape)} and {tuple(other.shape)}, "
+                    f"ragged on dims {x._dim} and {other._dim}, do not combine."
                 )
             check_same_lengths(x._offsets, other._offsets)
         return unwrap(other)

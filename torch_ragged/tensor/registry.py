@@ -1,6 +1,7 @@
 """Which rule serves which of torch's functions."""
 
 from collections.abc import Callable
+from inspect import isroutine
 from typing import Any, TypeVar
 
 import torch
@@ -14,21 +15,23 @@ RULES: dict[Any, Function] = {}
 # For the docs: the names that each file of rules serves.
 FAMILIES: dict[str, set[str]] = {}
 
-_NAMESPACES = torch, Tensor, torch.nn.functional, torch.special
+_METHODS = {name: getattr(Tensor, name) for name in dir(Tensor)}
+_NAMESPACES = vars(torch), _METHODS, vars(torch.nn.functional), vars(torch.special)
 
 
 def rule(names: str, *others: Any) -> Callable[[Rule], Rule]:
     """Registers a rule for each name, in torch, Tensor, torch.nn.functional and torch.special, and for ``others``."""
 
     def register(function: Rule) -> Rule:
+        family = FAMILIES.setdefault(function.__module__, set())
         for name in names.split():
-            found = [vars(space).get(name) or space is Tensor and getattr(space, name, None) for space in _NAMESPACES]
-            if served := [
-                getattr(space, name) for space, entry in zip(_NAMESPACES, found, strict=True) if callable(entry)
-            ]:
+            if served := [space[name] for space in _NAMESPACES if callable(space.get(name))]:
                 RULES.update(dict.fromkeys(served, function))
-                FAMILIES.setdefault(function.__module__, set()).add(name)
+                family.add(name)
         RULES.update(dict.fromkeys(others, function))
+        family.update(
+            other.__name__.removeprefix("linalg_").removeprefix("nested_") for other in others if isroutine(other)
+        )
         return function
 
     return register

@@ -19,7 +19,8 @@ def load_ragged_tensor(state: dict[str, Any]) -> RaggedTensor:
     version = state.get("version") if isinstance(state, dict) else None
     if version != FORMAT_VERSION:
         raise RuntimeError(
-            f"The saved RaggedTensor has format version {version!r}, but this release of torch_ragged reads version {FORMAT_VERSION}."
+            f"The saved RaggedTensor has format version {version!r}, "
+            f"but this release of torch_ragged reads version {FORMAT_VERSION}."
         )
     kinds = {"values": Tensor, "offsets": Tensor, "ragged_dim": int, "max_length": int, "requires_grad": bool}
     for name, kind in kinds.items():

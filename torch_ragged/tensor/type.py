@@ -4,16 +4,16 @@ A rule computes ``wrap(dense_function(unwrap(x)))``, so autograd follows the val
 wrapper has a node of its own only for what takes it whole: a custom Function, a compiled function, or a leaf's grad.
 """
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .. import _C, ops
-from .._private import DYNAMIC_DIMS, as_plain_tensors, in_func_transform, view_base
+from .._private import DYNAMIC_DIMS, as_plain_tensors, excuse_hidden_sizes, in_func_transform, view_base
 from ..ops._common import Number, Side
 from .checks import expected
 from .registry import RULES, Unsupported, unsupported
@@ -74,7 +74,8 @@ class RaggedTensor(Tensor):
             or not expected(values.shape[self._dim - 1] == total)
         ):
             raise ValueError(
-                f"with_values: expected a dense tensor of size {total} on dim {self._dim - 1}, but got shape {tuple(values.shape)}."
+                f"with_values: expected a dense tensor of size {total} on dim {self._dim - 1}, "
+                f"but got shape {tuple(values.shape)}."
             )
         return wrap(own_alias(values), self._offsets.to(values.device), self.shape[self._dim], self._dim)
 
@@ -101,19 +102,38 @@ class RaggedTensor(Tensor):
         with as_plain_tensors():
             return RULES[Tensor.to_padded_tensor](None, self, padding, output_size, side=side, truncate=truncate)
 
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        with as_plain_tensors():  # a method, since the compiler prints tensors with the rules turned off
+            return RULES[Tensor.__repr__](None, self)
+
+    @cached_property
+    def _length_as_size(self) -> Tensor:
+        """The compiler finds a size that depends on data only in the shape of an inner tensor."""
+        with as_plain_tensors():
+            holder = self._offsets.new_empty(self.shape[self._dim], 0)
+        setattr(holder, DYNAMIC_DIMS, {0})
+        return holder
+
     def __tensor_flatten__(self) -> tuple[list[str], int]:
-        return ["_data", "_offsets"], self._dim
+        if is_compiling():
+            from . import _in_graph  # noqa: F401
+        return ["_data", "_offsets", "_length_as_size"], self._dim
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], dim: int, size: torch.Size, stride: Any) -> "RaggedTensor":
-        return RaggedTensor(inner["_data"], inner["_offsets"], size[dim], dim)
+        x = _C.new_wrapper(RaggedTensor, inner["_data"], inner["_offsets"], size[dim], dim)
+        x._length_as_size = inner["_length_as_size"]
+        return x
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with as_plain_tensors():
             rule = RULES.get(func)
             if rule is not None:
-                return rule(func, *args, **kwargs) if kwargs else rule(func, *args)
+                result = rule(func, *args, **kwargs) if kwargs else rule(func, *args)
+                if is_compiling() and not is_dynamo_compiling():
+                    excuse_hidden_sizes()
+                return result
             try:
                 return func(*args, **(kwargs or {}))
             except Unsupported:
@@ -140,13 +160,15 @@ class RaggedTensor(Tensor):
             )
 
 
-setattr(RaggedTensor, DYNAMIC_DIMS, {0, 1})  # or the compiler folds numel() to B * T
+setattr(RaggedTensor, DYNAMIC_DIMS, {0, 1})  # so that the second batch needs no second compile
 
 
 def _new(data: Tensor, offsets: Tensor, max_length: int, dim: int) -> RaggedTensor:
     x = _C.new_wrapper(RaggedTensor, data, offsets, max_length, dim)
     if dim != 1:
         setattr(x, DYNAMIC_DIMS, {0, dim})
+    if type(data) is not Tensor and is_compiling():
+        x._length_as_size = offsets.new_empty(max_length, 0)  # now, while the graph is being traced
     return x
 
 

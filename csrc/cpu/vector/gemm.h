@@ -22,8 +22,8 @@ constexpr int kTileVectors = sizeof(Vectorized<float>) == 64 ? 4 : 2;
 
 // c (+)= a @ b for kRows rows. The rows of b are contiguous, and hold kVectors vectors even if `columns` are fewer.
 template <int kRows, int kVectors, class T>
-RAGGED_FLATTEN void multiply_tile(int64_t inner, int64_t columns, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride,
-                                  bool add) {
+RAGGED_FLATTEN void multiply_tile(int64_t inner, int64_t columns, const Matrix<T>& a, const Matrix<T>& b, T* c,
+                                  int64_t c_stride, bool add) {
   using V = Vectorized<T>;
   V sums[kRows][kVectors];
   for (int i = 0; i < kRows; ++i) {
@@ -53,8 +53,8 @@ RAGGED_FLATTEN void multiply_tile(int64_t inner, int64_t columns, const Matrix<T
 }
 
 template <int kVectors, class T>
-void multiply_panel(int64_t rows, int64_t inner, int64_t columns, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride,
-                    bool add) {
+void multiply_panel(int64_t rows, int64_t inner, int64_t columns, const Matrix<T>& a, const Matrix<T>& b, T* c,
+                    int64_t c_stride, bool add) {
   static constexpr std::array kTiles{multiply_tile<1, kVectors, T>, multiply_tile<2, kVectors, T>,
                                      multiply_tile<3, kVectors, T>, multiply_tile<4, kVectors, T>,
                                      multiply_tile<5, kVectors, T>, multiply_tile<6, kVectors, T>};
@@ -65,7 +65,8 @@ void multiply_panel(int64_t rows, int64_t inner, int64_t columns, const Matrix<T
 
 // c (+)= a @ b, with the shapes (rows, inner) and (inner, columns).
 template <class T>
-void gemm(int64_t rows, int64_t inner, int64_t columns, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride, bool add) {
+void gemm(int64_t rows, int64_t inner, int64_t columns, const Matrix<T>& a, const Matrix<T>& b, T* c, int64_t c_stride,
+          bool add) {
   constexpr int64_t kLanes = Vectorized<T>::size(), kPanel = kTileVectors * kLanes, kDepth = 256;
   alignas(64) T packed[kDepth * kPanel];
   for (int64_t k = 0; rows > 0 && (k == 0 || k < inner); k += kDepth) {

@@ -16,7 +16,7 @@ constexpr int64_t kMaxRowBytes = 8 << 10;
 struct Spot {
   int64_t at;  // the element
   int64_t strip;
-  int64_t row;  // within the item
+  int64_t row;         // within the item
   bool whole = false;  // whether a whole vector is known to fit; as a constant, it takes a check out of inner loops
 };
 
@@ -167,7 +167,8 @@ struct Item {
     for (int64_t row = begin; row < end; row += kThin ? kCount * kLanes : 1) {
       const int64_t at = first + row * (kThin ? 1 : width);
       for (int i = 0; i < kCount; ++i) {
-        sums[i] = Op::combine(sums[i], map({at + columns[i], kThin ? 0 : strip + i, kThin ? row + columns[i] : row, kCount > 1}));
+        sums[i] = Op::combine(
+            sums[i], map({at + columns[i], kThin ? 0 : strip + i, kThin ? row + columns[i] : row, kCount > 1}));
       }
     }
     for (int i = 0; i < kCount; ++i) out[i] = sums[i];
@@ -186,8 +187,10 @@ struct Item {
       *out = sum;
     } else {
       int64_t strip = 0;
-      for (; (strip + 8) * kLanes <= self.block.columns; strip += 8) self.reduce_strips<Op, 8>(begin, end, strip, out + strip, map);
-      for (; (strip + 2) * kLanes <= self.block.columns; strip += 2) self.reduce_strips<Op, 2>(begin, end, strip, out + strip, map);
+      for (; (strip + 8) * kLanes <= self.block.columns; strip += 8)
+        self.reduce_strips<Op, 8>(begin, end, strip, out + strip, map);
+      for (; (strip + 2) * kLanes <= self.block.columns; strip += 2)
+        self.reduce_strips<Op, 2>(begin, end, strip, out + strip, map);
       for (; strip < self.strips(); ++strip) self.reduce_strips<Op, 1>(begin, end, strip, out + strip, map);
     }
   }

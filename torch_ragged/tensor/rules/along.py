@@ -62,18 +62,16 @@ def sort(
         )
     if func in (torch.argsort, Tensor.argsort):
         return from_rows(input, ops.argsort(rows_of(input), input._offsets, descending))
-    return torch.return_types.sort(
-        [from_rows(input, part) for part in ops.sort(rows_of(input), input._offsets, descending)]
-    )
+    values, indices = ops.sort(rows_of(input), input._offsets, descending)
+    return torch.return_types.sort((from_rows(input, values), from_rows(input, indices)))
 
 
 @rule("topk")
 def topk(func: Function, input: RaggedTensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     if (dim := _item_dim(func, input, dim)) != input._dim:
         return each(func(unwrap(input), k, dim - 1, largest, sorted), lambda part: like(input, part))
-    return torch.return_types.topk(
-        [part.movedim(1, dim) for part in ops.topk(rows_of(input), input._offsets, k, largest)]
-    )
+    values, indices = ops.topk(rows_of(input), input._offsets, k, largest)
+    return torch.return_types.topk((values.movedim(1, dim), indices.movedim(1, dim)))
 
 
 def _listed(value: Any) -> list[Any]:

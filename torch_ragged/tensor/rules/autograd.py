@@ -1,11 +1,14 @@
 """Gradients and hooks. Rules follow the values and bypass an intermediate wrapper's node, so these must too."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
+from ..._private import with_rules
 from ..layout import like, max_length, operand
 from ..registry import Function, rule
 from ..type import RaggedTensor, unwrap, wrap
@@ -68,17 +71,30 @@ def backward(
     inputs: Any = None,
 ) -> None:
     targets = None if inputs is None else [_target(x) for x in _as_tuple(inputs)]
-    func(_tracked(input), _seed(input, gradient), retain_graph, create_graph, targets)
+    output, seed = _tracked(input), _seed(input, gradient)
+    with with_rules():
+        torch.autograd.backward(output, seed, retain_graph, create_graph, inputs=targets)
 
 
 @rule("", torch.autograd.grad)
-def grad(func: Function, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> tuple[Any, ...]:
+def grad(
+    func: Function, outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **options: Any
+) -> tuple[Any, ...]:
     outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
     if grad_outputs is not None:
         grad_outputs = [_seed(*pair) for pair in zip(outputs, _as_tuple(grad_outputs), strict=True)]
-    grads = func([_tracked(y) for y in outputs], [_target(x) for x in inputs], grad_outputs, **options)
-    pairs = zip(inputs, grads, strict=True)
-    return tuple(like(x, g) if isinstance(x, RaggedTensor) and not x.is_leaf and g is not None else g for x, g in pairs)
+    # A ragged leaf goes by its edge, or the call would come back here.
+    targets = [get_gradient_edge(x) if isinstance(x, RaggedTensor) and x.is_leaf else _tracked(x) for x in inputs]
+    outputs = [_tracked(y) for y in outputs]
+    with with_rules():
+        grads = func(outputs, targets, grad_outputs, **options)
+        if materialize_grads:
+            zeros = partial(torch.zeros_like, requires_grad=options["create_graph"])
+            grads = [zeros(x) if g is None else g for x, g in zip(inputs, grads, strict=True)]
+    return tuple(
+        like(x, g) if isinstance(x, RaggedTensor) and g is not None and not isinstance(g, RaggedTensor) else g
+        for x, g in zip(inputs, grads, strict=True)
+    )
 
 
 @rule("register_hook")

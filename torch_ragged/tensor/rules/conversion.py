@@ -18,7 +18,8 @@ PRINTED_ITEMS, PRINTED_ELEMENTS = 6, 60
 
 
 @rule(
-    "to type type_as cpu cuda pin_memory contiguous bfloat16 bool byte cdouble cfloat chalf char double float half int long short"
+    "to type type_as cpu cuda pin_memory contiguous "
+    "bfloat16 bool byte cdouble cfloat chalf char double float half int long short"
 )
 def convert(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     args = [a._data if isinstance(a, RaggedTensor) else a for a in args]  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Indexing, assignment and splitting. Results on the ragged dim, and by index tensors, are copies; the rest are views."""
+"""Indexing, assignment and splitting. The ragged dim and index tensors give copies, and the rest views."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ..._private import assume
 from ..checks import expected, longest, require_all
 from ..layout import check_writable, from_rows, like, offsets_from, operand, rows_of, total_rows, view_of, wrapped_dim
 from ..registry import Function, rule, unsupported
 from ..type import RaggedTensor, renew, unwrap, wrap
-from ..._private import assume
 from .shape import unsqueeze
 
 
@@ -20,12 +20,13 @@ def _is_everything(key: Any) -> bool:
 
 def _rows_between(x: RaggedTensor, first: int, last: int) -> tuple[Tensor, int]:
     """The values of the items [first, last), and the row at which they start."""
-    start, end = x._offsets[first].item(), x._offsets[last].item()
+    start: Any = x._offsets[first].item()
+    count: Any = (x._offsets[last] - x._offsets[first]).item()
     if torch.compiler.is_compiling():
         assume(start >= 0)
-        assume(end >= start)
-        assume(end <= total_rows(x))
-    return unwrap(x).narrow(x._dim - 1, start, end - start), start  # type: ignore[arg-type, return-value]
+        assume(count >= 0)
+        assume(start + count <= total_rows(x))
+    return unwrap(x).narrow(x._dim - 1, start, count), start
 
 
 def _take_items(x: RaggedTensor, key: Any) -> Tensor:
@@ -118,7 +119,7 @@ def _is_mask(key: Any) -> bool:
 
 def _on_values(x: RaggedTensor, keys: list[Any]) -> tuple[Any, ...] | None:
     """The same index for the values, if it picks single rows from all over the batch and so gives a dense result."""
-    first = keys[0] if keys else None
+    first: Any = keys[0] if keys else None
     if _is_mask(first) and first.dim() > 1:
         if x._dim != 1:
             raise unsupported("indexing", "by a mask, with dims between the batch and the ragged dim,")
@@ -198,11 +199,15 @@ def _assign(x: RaggedTensor, keys: list[Any], value: Any, values: Tensor, dim: i
 
 @rule("index_put index_put_")
 def index_put(func: Function, input: Any, indices: Any, values: Tensor, accumulate: bool = False) -> RaggedTensor:
-    on_values = _on_values(input, list(indices)) if isinstance(input, RaggedTensor) else None
-    if on_values is None:
-        raise unsupported(func, "without an index for each dim up to the ragged one")
+    if not isinstance(input, RaggedTensor):
+        raise unsupported(func, "into a dense tensor")
     if func in (torch.index_put, Tensor.index_put):
-        return like(input, unwrap(input).index_put(on_values, values, accumulate))
+        input = like(input, unwrap(input).clone())
+    if (on_values := _on_values(input, list(indices))) is None:
+        if accumulate:
+            raise unsupported(func, "that accumulates without an index for each dim up to the ragged one")
+        setitem(func, input, tuple(indices), values)
+        return input
     check_writable(input)
     unwrap(input).index_put_(on_values, values, accumulate)
     return renew(input)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ..._private import builtin_pad
 from ...ops._common import Number
 from ..checks import known, larger
 from ..constructors import as_nested_tensor
@@ -36,7 +37,8 @@ def cat(func: Function, tensors: Sequence[Tensor], dim: int = 0, *, axis: int | 
     for i, x in enumerate(tensors):
         if x.dim() != first.dim() or (isinstance(x, RaggedTensor) and x._dim != ragged_dim):
             raise RuntimeError(
-                f"cat: tensor {i} of shape {tuple(x.shape)} does not fit shape {tuple(first.shape)}, ragged on dim {ragged_dim}."
+                f"cat: tensor {i} of shape {tuple(x.shape)} does not fit shape {tuple(first.shape)}, "
+                f"ragged on dim {ragged_dim}."
             )
     if dim not in (0, ragged_dim):
         first = leading(tensors)
@@ -86,7 +88,7 @@ def constant_pad_nd(func: Any, input: RaggedTensor, pad: Sequence[int], value: N
     )
 
 
-@rule("pad")
+@rule("pad", builtin_pad)
 def pad(
     func: Function, input: RaggedTensor, pad: Sequence[int], mode: str = "constant", value: Any = None
 ) -> RaggedTensor:

@@ -53,7 +53,7 @@ def embedding_bag(
     _check_ragged(func, input, weight)
     if offsets is not None or input.dim() != 2:
         raise ValueError(
-            f"embedding_bag: a ragged input must be (B, T) and come without offsets, but has shape {tuple(input.shape)}."
+            f"embedding_bag: a ragged input must be (B, T), without offsets, but has shape {tuple(input.shape)}."
         )
     options |= {"include_last_offset": True, "per_sample_weights": operand(input, per_sample_weights)}
     return func(unwrap(input), weight, input._offsets.to(input.dtype), **options)
@@ -81,9 +81,7 @@ def _affine(x: RaggedTensor, weight: Tensor | None, bias: Tensor | None, shape: 
 def _normalised_dims(func: Function, x: RaggedTensor, shape: Any) -> list[int]:
     dims = list(range(x.dim() - len(shape), x.dim()))
     if len(shape) >= x.dim() or not all(expected(x.shape[d] == size) for d, size in zip(dims, shape, strict=True)):
-        raise RuntimeError(
-            f"{func.__name__}: normalized_shape {tuple(shape)} is not the end of the shape {tuple(x.shape)}, without the batch."
-        )
+        raise RuntimeError(f"{func.__name__}: normalized_shape {tuple(shape)} does not fit the shape {tuple(x.shape)}.")
     return dims
 
 

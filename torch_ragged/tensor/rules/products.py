@@ -119,7 +119,7 @@ def _contract(operands: list[Labelled], out: str) -> Tensor:
 
 @rule("einsum")
 def einsum(func: Function, equation: str, *tensors: Any) -> Tensor:
-    tensors = tensors[0] if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors
+    tensors = tuple(tensors[0]) if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors
     inputs, arrow, out = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if len(terms) != len(tensors):
@@ -141,9 +141,9 @@ def einsum(func: Function, equation: str, *tensors: Any) -> Tensor:
 @rule("matmul bmm __matmul__", torch.linalg.matmul)
 def matmul(func: Function, input: Tensor, other: Any = None, *, mat2: Any = None) -> Tensor:
     other = mat2 if other is None else other
-    if isinstance(input, RaggedTensor) and input._dim < input._data.dim():
-        if not isinstance(other, RaggedTensor) and other.dim() in (1, 2):
-            return like(input, unwrap(input) @ other)
+    shared_matrix = not isinstance(other, RaggedTensor) and other.dim() in (1, 2)
+    if shared_matrix and isinstance(input, RaggedTensor) and input._dim < input._data.dim():
+        return like(input, unwrap(input) @ other)
     if input.dim() == 0 or other.dim() == 0:
         raise RuntimeError("matmul: both operands must have at least one dim.")
     shared = string.ascii_uppercase[: max(input.dim(), other.dim(), 2) - 2]
