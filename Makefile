@@ -1,6 +1,7 @@
 # Each target sets up $(VENV) and builds in place first. For another torch: make test TORCH=2.14.1
 TORCH ?= 2.13.0
 VENV ?= .venv-$(TORCH)
+OUTER_PATH := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)
 SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu')
@@ -44,7 +45,7 @@ docs: build
 	python docs/list_functions.py > docs/functions.md
 
 # Uses the python on PATH and installs nothing, so it needs no network.
-gpu-check: VENV = none
+gpu-check: export PATH := $(OUTER_PATH)
 gpu-check: TORCH = gpu
 gpu-check:
 	python -c "import torch; print(torch.cuda.get_device_name())"

@@ -1,5 +1,6 @@
 """Times the contenders of one case, in turns, on the same inputs."""
 
+import importlib
 import math
 import random
 import re
@@ -106,7 +107,7 @@ def measure(case: Case, device: str, backward: bool, compiled: bool) -> dict[str
     torch.manual_seed(0)
     contest = case.build(device, backward)
     if compiled:
-        torch._functorch.config.donated_buffer = False  # the backward pass runs many times
+        importlib.import_module("torch._functorch.config").donated_buffer = False  # backward runs many times
         contest.ours["compiled"] = torch.compile(contest.ours["python"], fullgraph=True)
     notes: list[str] = []
     checked = list(agreeing(contest, backward, notes))

@@ -165,6 +165,20 @@ def product(name: str, workload: Workload, device: str, trains: bool) -> Contest
     return contest(name, batch, (values, offsets, other), peers, trains=[values, other], products=values.numel() * 64)
 
 
+def scaling(name: str, long_items: bool, device: str, trains: bool) -> Contest:
+    """One call on ten times the rows, against ten calls. A ratio near 1 means that time is in proportion."""
+    lengths = torch.randint(1, 100, (1000,))
+    large = Batch(Workload(lambda: lengths * 10 if long_items else lengths.repeat(10), (192,)), device, False)
+    small = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(device)
+    function, parts = getattr(ops, name), large.values.chunk(10)
+    return Contest(
+        {"python": lambda: function(large.values, large.offsets)},
+        {"ten calls on a tenth": lambda: [function(part, small) for part in parts]},
+        plain=lambda result: result.isfinite().all(),
+        moved_bytes=large.values.nbytes,
+    )
+
+
 def cases() -> Iterator[Case]:
     for name in REDUCTIONS | SCANS:
         for label, workload in WORKLOADS.items():
@@ -178,3 +192,6 @@ def cases() -> Iterator[Case]:
     for name in ("sum", "max", "softmax", "cumsum"):
         for label, workload in SHAPES.items():
             yield Case(f"{name}, odd shapes", label, partial(along, name, workload))
+    for name in ("sum", "max", "softmax", "cumsum", "argsort", "flip"):
+        for label, long_items in [("more items", False), ("longer items", True)]:
+            yield Case("ten times the rows", f"{name}, {label}", partial(scaling, name, long_items), False, False)

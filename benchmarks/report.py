@@ -86,7 +86,7 @@ def summary(results: list[Result]) -> str:
         own = [result for result in results if result["family"] == family]
         forward, backward = ([result for result in own if result["backward"] == way] for way in (False, True))
         means = map(mean_ratio, (forward, backward, [result.get("thp") for result in forward]))
-        target = "" if "odd shapes" in family else f"{TARGETS.get(family, 2)}x"
+        target = "" if "odd shapes" in family or "ten times" in family else f"{TARGETS.get(family, 2)}x"
         rows.append(table_row([family, target, *means, f"{sum(map(loses, own))} of {len(own)}"]))
     for family, peer, factor, left_out in PEER_TARGETS:
         own = [r for r in results if r["family"] == family and peer in r["peers"] and r["case"] != left_out]

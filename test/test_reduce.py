@@ -84,7 +84,10 @@ def test_gradients_match_each_item(device, name, data):
     result, expected = ours(name, values, offsets)[0], per_item(name, values.split(offsets.diff().tolist()))[0]
     grad = torch.rand_like(result)
     tolerance = 0.05 if values.dtype == torch.bfloat16 else 1e-4
-    assert_close(*(torch.autograd.grad(y, values, grad) for y in (result, expected)), atol=tolerance, rtol=tolerance)
+    wanted = torch.autograd.grad(expected, values, grad)
+    for create_graph in (False, True):  # the fused kernel, and the formula that is differentiated again
+        got = torch.autograd.grad(result, values, grad, retain_graph=True, create_graph=create_graph)
+        assert_close(got, wanted, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)

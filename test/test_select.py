@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import SAMPLES, Inputs
 from support import assert_same, batches, check_gradients, leaf, lengths_lists, make, offsets_of
+from torch.utils._pytree import tree_leaves
 
 from torch_ragged import constant_pad_nd, ops
 
+ON_OFFSETS = {name for name in SAMPLES if "offsets" in inspect.signature(getattr(ops, name)).parameters}
 bounds = st.none() | st.integers(-20, 20) | st.sampled_from([2**63 - 1, -(2**63)])
 nonempty = lengths_lists.map(lambda sizes: [n + 1 for n in sizes])
 
@@ -126,6 +128,19 @@ def test_indices_out_of_range_name_the_item(device, rejects_contents):
             call()
 
 
+def test_nothing_pads(device):
+    """The padded form of this batch would have 10^11 elements."""
+    inputs = Inputs(5, device)
+    inputs.lengths = [1] * 100_000 + [10**6]
+    inputs.items, inputs.total = len(inputs.lengths), sum(inputs.lengths)
+    inputs.offsets, inputs.values = offsets_of(inputs.lengths, device), inputs.leaf(inputs.total, 3)
+    for name in sorted(ON_OFFSETS - {"to_padded", "from_padded"}):
+        result = tree_leaves(getattr(ops, name)(*SAMPLES[name](inputs)))[0]
+        assert result.numel() <= 8 * inputs.total
+        if result.requires_grad:
+            result.sum().backward()
+
+
 def test_bad_arguments_raise(device):
     values, offsets = make((4, 2), device=device), offsets_of([3, 1], device)
     for message, call in {
@@ -140,9 +155,7 @@ def test_bad_arguments_raise(device):
             call()
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in SAMPLES if "offsets" in inspect.signature(getattr(ops, name)).parameters]
-)
+@pytest.mark.parametrize("name", sorted(ON_OFFSETS))
 @pytest.mark.parametrize("fault", [2**40, -(2**40), 0])
 def test_every_operator_rejects_bad_offsets(device, rejects_contents, name, fault):
     inputs = Inputs(5, device)

@@ -24,6 +24,8 @@ ROWS = [[1, 2, 3], [], [4, 5]]
         tuple(map(tuple, ROWS)),
         [torch.tensor(row, dtype=torch.int64) for row in ROWS],
         [np.array(row[::-1], dtype=np.int64)[::-1] for row in ROWS],
+        [torch.tensor(row) for row in ROWS],  # the empty one is float32
+        [np.array(row) for row in ROWS],
         [torch.tensor([1, 2, 3]), [], np.array([4, 5])],
         [[np.int64(n) for n in row] for row in ROWS],
     ],

@@ -1,8 +1,6 @@
 """Fast PyTorch operators for batches whose items differ in length."""
 
-import torch  # noqa: F401  (loads the libraries that the extension links to)
-
-from . import ops, rnn
+from . import _extension, ops, rnn  # noqa: F401
 from .ops import sparse_mul, sparse_zero_
 from .tensor import (
     RaggedTensor,

@@ -19,6 +19,7 @@ from .type import RaggedTensor, own_alias, wrap
 
 Device = torch.device | str | int | None
 _shape = operator.attrgetter("shape")
+_dtype_and_rank = operator.attrgetter("dtype", "ndim")
 
 
 def _check_layout(layout: torch.layout | None) -> None:
@@ -64,12 +65,20 @@ def _from_joined(values: Tensor, lengths: list[int], dim: int) -> RaggedTensor:
     return wrap(values, offsets_from(torch.from_numpy(np.array(lengths, np.int64))), max(lengths), dim)
 
 
+def _alike(items: list[Any]) -> bool:
+    forms = {(x.dtype, x.ndim) for x in items} if is_compiling() else set(map(_dtype_and_rank, items))
+    return len(forms) <= 1
+
+
 def _from_items(items: Iterable[Any], dtype: torch.dtype | None, device: Device, dim: int | None) -> RaggedTensor:
     items = list(items)
     if dim is not None and dim < 1:
         raise ValueError(f"jagged_dim must be at least 1, but is {dim}: dim 0 is the batch.")
     kinds = {type(item) for item in items} if is_compiling() else set(map(type, items))
-    if all(issubclass(kind, Tensor) for kind in kinds):
+    all_tensors = all(issubclass(kind, Tensor) for kind in kinds)
+    if (all_tensors or kinds == {np.ndarray}) and not _alike(items):
+        batch = _from_tensors(_mixed_as_tensors(items, dtype), dim, device)
+    elif all_tensors:
         batch = _from_tensors(items, dim, device)
     elif kinds <= {list, tuple} and dim in (None, 1):
         tokens = None if is_compiling() else _C.read_token_lists(items)
@@ -92,15 +101,17 @@ def _from_items(items: Iterable[Any], dtype: torch.dtype | None, device: Device,
 
 
 def _mixed_as_tensors(items: list[Any], dtype: torch.dtype | None) -> list[Tensor]:
-    """An empty list has neither a dtype nor a row shape, so it takes those of another item."""
+    """``[]``, and an array or tensor made from it, has no real dtype or row shape, so it takes another item's."""
 
     def convert(item: Any) -> Tensor | None:
         if isinstance(item, np.ndarray):
             item = item.copy()  # torch takes no negative strides
-        return None if isinstance(item, list | tuple) and not item else torch.as_tensor(item, dtype=dtype)
+        tensor = torch.as_tensor(item, dtype=dtype)
+        return None if tensor.dim() == 1 and not tensor.requires_grad and known(tensor.shape[0] == 0) else tensor
 
     tensors = list(map(convert, items))
-    model = next((tensor for tensor in tensors if tensor is not None), torch.empty(0))
+    known_items = [tensor for tensor in tensors if tensor is not None]
+    model = known_items[0] if known_items else torch.as_tensor(items[0])
     return [model.new_empty(0, *model.shape[1:]) if tensor is None else tensor for tensor in tensors]
 
 
