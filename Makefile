@@ -6,7 +6,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)
 SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BUILD = python setup.py -q build --build-base build/$(TORCH) build_ext --inplace
-ALL_BENCHMARKS = --output docs/results.md --thp '^(nested_t|to_p|from_p|pack|pad_p|const|cat:).*(text|prot|MB)' \
+ALL_BENCHMARKS = --output docs/results.md --thp '^(nested_t|to_p|from_p|pack).*(text|prot)|200 MB, first' \
 	--compiled '^(nested_tensor|to_padded|from_padded|pack, sorted|sum|softmax): text|1 MB, first'
 
 .PHONY: build demo test lint format bench docs gpu-check

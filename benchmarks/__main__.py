@@ -45,13 +45,17 @@ def main() -> None:
                 result["thp"] = in_new_process(index, options.device, False, False, True)
             results.append(result)
             print(report.case_row(result), f"{done}/{len(chosen)}", flush=True)
+            if options.output:
+                write_page(options.output, results)
     print(f"\n{report.summary(results)}")
-    if options.output:
-        cases = report.table(report.HEADER, [report.case_row(result) for result in results])
-        options.output.write_text(
-            f"# Benchmark results\n\n`make bench` writes this page. See [Performance](performance.md) for the method.\n\n"
-            f"{report.summary(results)}\n\n## Cases\n\n{cases}\n"
-        )
+
+
+def write_page(path: Path, results: list[report.Result]) -> None:
+    cases = report.table(report.HEADER, [report.case_row(result) for result in results])
+    path.write_text(
+        f"# Benchmark results\n\n`make bench` writes this page. [Performance](performance.md) has the method.\n\n"
+        f"{report.summary(results)}\n\n## Cases\n\n{cases}\n"
+    )
 
 
 CASES = [*copying.cases(), *sparse.cases(), *items.cases(), *tensor.cases()]

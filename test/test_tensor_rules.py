@@ -96,6 +96,11 @@ CASES = {
     "gather dense": lambda x, y, u: x.gather(1, x.argmax(1, keepdim=True)),
     "gather columns": lambda x, y, u: x.gather(2, y.argmax(2, keepdim=True)),
     "take_along_dim": lambda x, y, u: x.take_along_dim(y[..., :1].argsort(1), 1),
+    "scatter": lambda x, y, u: x.scatter(2, y.argmax(2, keepdim=True), src=y[..., :1]),
+    "numpy names": lambda x, y, u: x.softmax(axis=1).swapaxes(axis0=1, axis1=2).var(axis=2, keepdims=True),
+    "view merged": lambda x, y, u: x.reshape(x.size(0), x.size(1) * 2, 3),
+    "gaussian": lambda x, y, u: F.gaussian_nll_loss(x, u, y[..., 0].exp(), reduction="none"),
+    "distance": lambda x, y, u: F.pairwise_distance(x, x2=u) + F.pairwise_distance(y, w(x)[:1]),
     "flip and roll": lambda x, y, u: x.flip(1, 2) + y.roll((-1, 2), (1, 2)),
     "linear": lambda x, y, u: F.linear(x, w(x), w(x)[:, 0]) + x @ w(x).T,
     "embedding": lambda x, y, u: F.embedding((x[..., 0] > 0).long(), w(x)) * y,
@@ -222,6 +227,26 @@ def test_unequal_lengths_name_the_first_item(device):
         with pytest.raises(RuntimeError, match="item 1 has 3 rows in one and 1 in the other"):
             function(a, b)
     assert not torch.equal(a, b)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sum((1, 1)),
+        lambda x: x.flip(1, 1),
+        lambda x: x.repeat(2),
+        lambda x: torch.einsum("btd->btq", x),
+        lambda x: x.scatter(2, torch.zeros(1, 1, 1, dtype=torch.int64), 0.0),
+        lambda x: torch.add(x.detach(), 1, out=x.detach()[..., :1]),
+        lambda x: x.mT.mul_(2),
+        lambda x: setattr(x, "grad", x.detach().flip(0)),
+        lambda x: x.detach().apply_(abs),
+        lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.detach())).sum(),
+    ],
+)
+def test_bad_calls_raise(function):
+    with pytest.raises((RuntimeError, BufferError)):
+        function(nested.nested_tensor(inputs("cpu")[0], requires_grad=True))
 
 
 def test_the_larger_padded_length_wins(device):

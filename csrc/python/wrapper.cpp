@@ -43,6 +43,7 @@ py::object new_wrapper(py::handle type, py::handle data_object, py::handle offse
   for (const SymInt& size : shape) bytes *= size;
   c10::Storage storage(c10::Storage::use_byte_size_t{}, bytes, at::DataPtr(nullptr, device),
                        c10::GetAllocator(c10::kMeta), /*resizable=*/true);
+  storage.unsafeGetStorageImpl()->set_throw_on_mutable_data_ptr();  // or apply_ and to_dlpack would read from null
   const auto keys = c10::DispatchKeySet(c10::computeDispatchKey(data.scalar_type(), at::kStrided, device)) |
                     c10::DispatchKeySet(c10::DispatchKey::NestedTensor);
   const Tensor wrapper = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, data.dtype());

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ def sparse_mul(input: Tensor | Number, other: Tensor | Number) -> Tensor:
         input, other = other, input
     if isinstance(other, Tensor):
         return ragged().sparse_mul(input, other)
-    return _mul_number(input, other)
+    return _mul_number(input, other.item() if isinstance(other, np.generic) else other)
 
 
 def sparse_zero_(input: Tensor) -> Tensor:

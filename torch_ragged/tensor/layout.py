@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import ops
 from ..ops._common import ragged
@@ -69,6 +70,10 @@ def wrapped_dim(dim: int, rank: int) -> int:
 def check_writable(x: RaggedTensor) -> None:
     if x.requires_grad and x.is_leaf and torch.is_grad_enabled():
         raise RuntimeError("a leaf RaggedTensor that requires grad is being used in an in-place operation.")
+    if not is_dynamo_compiling() and x._views and torch.is_grad_enabled():
+        for other in x._views.values():
+            if other.requires_grad and other.is_leaf:
+                raise RuntimeError("a view of a leaf that requires grad is being used in an in-place operation.")
 
 
 def finish(x: RaggedTensor, values: Tensor, result: Any) -> Any:

@@ -43,6 +43,8 @@ class Unsupported(NotImplementedError):
 
 def unsupported(func: Any, what: str = "") -> Unsupported:
     name = func if isinstance(func, str) else getattr(func, "__name__", "this function")
+    if name == "__get__":  # a property
+        name = func.__self__.__name__
     return Unsupported(
         f"{name}{what and ' '}{what} is not supported on a RaggedTensor. Call to_padded_tensor() for a dense tensor."
     )

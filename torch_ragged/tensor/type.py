@@ -22,6 +22,7 @@ aten = torch.ops.aten
 # What autograd, the compiler and DataLoader do to a tensor by themselves. All else is a rule.
 _INTERNAL = {aten.add, aten.add_, aten.alias, aten.clone, aten.copy_, aten.detach, aten._to_copy}
 _INTERNAL |= {aten.empty_like, aten.ones_like, aten.zeros_like}
+_ALIASES = {"axis": "dim", "axis0": "dim0", "axis1": "dim1", "keepdims": "keepdim"}
 
 
 class RaggedTensor(Tensor):
@@ -130,7 +131,11 @@ class RaggedTensor(Tensor):
         with as_plain_tensors():
             rule = RULES.get(func)
             if rule is not None:
-                result = rule(func, *args, **kwargs) if kwargs else rule(func, *args)
+                result = (
+                    rule(func, *args, **{_ALIASES.get(k, k): v for k, v in kwargs.items()})
+                    if kwargs
+                    else rule(func, *args)
+                )
                 if is_compiling() and not is_dynamo_compiling():
                     excuse_hidden_sizes()
                 return result

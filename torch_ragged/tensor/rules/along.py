@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ..checks import expected
 from ..layout import as_ragged, each, from_rows, like, operand, rows_of, total_rows, wrapped_dim
 from ..registry import Function, rule, unsupported
 from ..type import RaggedTensor, unwrap
 from .indexing import take
+from .shape import expand
 
 
 def _item_dim(func: Any, x: RaggedTensor, dim: int | None) -> int:
@@ -81,6 +83,8 @@ def _listed(value: Any) -> list[Any]:
 @rule("flip")
 def flip(func: Function, input: Any, *args: Any, dims: Any = None) -> RaggedTensor:
     chosen = [wrapped_dim(d, input.dim()) for d in (_listed(args[0]) if len(args) == 1 else args or _listed(dims))]
+    if len(set(chosen)) != len(chosen):
+        raise RuntimeError(f"flip: a dim appears more than once in {tuple(chosen)}.")
     dense = [d - 1 for d in chosen if d not in (0, input._dim)]
     if dense or not chosen:
         input = like(input, unwrap(input).flip(dense))
@@ -103,15 +107,22 @@ def roll(func: Function, input: Any, shifts: Any, dims: Any = None) -> RaggedTen
     return input
 
 
+def _for_each_row(func: Function, x: RaggedTensor, other: Any) -> Any:
+    """Like ``operand``, for the functions that do not broadcast."""
+    if not isinstance(other, Tensor):
+        return other
+    if not isinstance(other, RaggedTensor) and (
+        other.dim() != x.dim() or not all(expected(other.shape[d] == x.shape[d]) for d in (0, x._dim))
+    ):
+        raise unsupported(func, f"with a dense tensor of shape {tuple(other.shape)}, which does not cover all rows,")
+    return operand(x, other).expand([total_rows(x) if d == x._dim else -1 for d in range(1, x.dim())])
+
+
 @rule("gather")
 def gather(func: Function, input: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Tensor:
     x = input if isinstance(input, RaggedTensor) else index
     if (dim := _item_dim(func, x, dim)) != x._dim:
-        values, places = (
-            operand(x, part).expand([total_rows(x) if d == x._dim else -1 for d in range(1, x.dim())])
-            for part in (input, index)
-        )
-        return like(x, values.gather(dim - 1, places))
+        return like(x, _for_each_row(func, x, input).gather(dim - 1, _for_each_row(func, x, index)))
     source, chosen = (part if isinstance(part, RaggedTensor) else as_ragged(part, dim) for part in (input, index))
     if source._dim != chosen._dim or source.dim() != chosen.dim():
         raise RuntimeError(
@@ -131,10 +142,9 @@ def gather(func: Function, input: Any, dim: int, index: Any, *, sparse_grad: boo
 def take_along_dim(func: Function, input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     x: Any = input if isinstance(input, RaggedTensor) else indices
     dim = _item_dim(func, x, dim)
-    size = [-1 if d in (0, dim, x._dim) else max(input.shape[d], indices.shape[d]) for d in range(x.dim())]
+    size = [-1 if d == dim else max(input.shape[d], indices.shape[d]) for d in range(x.dim())]
     wide = [
-        like(part, unwrap(part).expand(size[1:])) if isinstance(part, RaggedTensor) else part.expand(size)
-        for part in (input, indices)
+        expand(func, part, size) if isinstance(part, RaggedTensor) else part.expand(size) for part in (input, indices)
     ]
     return gather(func, wide[0], dim, wide[1])
 
@@ -143,8 +153,9 @@ def take_along_dim(func: Function, input: Tensor, indices: Tensor, dim: int | No
 def scatter(func: Function, input: Any, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> RaggedTensor:
     if not isinstance(input, RaggedTensor):
         raise unsupported(func, "into a dense tensor")
-    sources = [operand(input, source) for source in (*args, *kwargs.values())]
-    return like(input, func(unwrap(input), _dense_dim(func, input, dim), operand(input, index), *sources))
+    dim, rest = _dense_dim(func, input, dim), [_for_each_row(func, input, a) for a in (index, *args)]
+    kwargs = {name: _for_each_row(func, input, a) for name, a in kwargs.items()}
+    return like(input, func(unwrap(input), dim, *rest, **kwargs))
 
 
 @rule("cumprod cummax cummin logcumsumexp")

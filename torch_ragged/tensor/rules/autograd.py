@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from ..._private import with_rules
+from ..checks import check_same_lengths
 from ..layout import like, max_length, operand
 from ..registry import Function, rule
 from ..type import RaggedTensor, unwrap, wrap
@@ -38,7 +39,7 @@ def _seed(output: Any, grad: Any) -> Any:
 
 @rule("detach", Tensor.data.__get__)  # type: ignore[attr-defined]
 def detach(func: Function, input: RaggedTensor) -> RaggedTensor:
-    return like(input, input._data.detach())
+    return like(input, func(input._data))
 
 
 @rule("detach_")
@@ -58,7 +59,16 @@ def set_data(func: Function, input: RaggedTensor, data: RaggedTensor) -> None:
         raise RuntimeError(
             "The data of a RaggedTensor can only be set to a RaggedTensor of its shape, dtype and device."
         )
-    input._data, input._offsets = data._data, data._offsets
+    check_same_lengths(input._offsets, data._offsets)
+    input._data, input._tracked, input._node = data._data, None, None
+
+
+@rule("", Tensor.grad.__set__)  # type: ignore[union-attr]
+def set_grad(func: Function, input: RaggedTensor, grad: Tensor | None) -> None:
+    if grad is not None and not isinstance(grad, RaggedTensor):
+        raise TypeError("The grad of a RaggedTensor must be a RaggedTensor or None.")
+    operand(input, grad)  # checks the lengths
+    func(input, grad)
 
 
 @rule("backward")
@@ -105,6 +115,8 @@ def register_hook(func: Function, input: RaggedTensor, hook: Callable[[Tensor], 
 
     def on_values(values: Tensor | None) -> Tensor | None:
         result = None if values is None else hook(wrap(values, *rows))
+        if result is not None and not isinstance(result, RaggedTensor):
+            raise TypeError(f"A hook on a RaggedTensor must return one or None, but got {type(result).__name__}.")
         return None if result is None else result.values()
 
     return _tracked(input).register_hook(on_values)

@@ -11,7 +11,7 @@ from ... import ops
 from ...ops._common import Number, Side
 from ..checks import expected, known
 from ..layout import max_length, rows_of
-from ..registry import Function, rule, unsupported
+from ..registry import RULES, Function, rule, unsupported
 from ..type import RaggedTensor, own_alias, unwrap, wrap
 
 PRINTED_ITEMS, PRINTED_ELEMENTS = 6, 60
@@ -95,9 +95,12 @@ def tolist(func: Function, input: RaggedTensor) -> list[Any]:
     return list(map(Tensor.tolist, items))
 
 
-@rule("numpy __array__ __dlpack__")
+@rule("__array__ __dlpack__")
 def refuse(func: Function, *args: Any, **kwargs: Any) -> None:
     raise unsupported(func)
+
+
+RULES.update(dict.fromkeys((Tensor.numpy, Tensor.apply_, Tensor.map_, Tensor.map2_), refuse))  # not for the docs' table
 
 
 @rule("__repr__ __format__")

@@ -29,11 +29,11 @@ from .shape import unsqueeze
 
 
 @rule("cat concat concatenate", torch.ops.ragged.cat, torch.ops.ragged.cat.default)
-def cat(func: Function, tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> RaggedTensor:
+def cat(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> RaggedTensor:
     tensors = [as_nested_tensor(x) if x.is_nested and not isinstance(x, RaggedTensor) else x for x in tensors]
     tensors = [x for x in tensors if isinstance(x, RaggedTensor) or x.dim() != 1 or not known(x.shape[0] == 0)]
     first = next(x for x in tensors if isinstance(x, RaggedTensor))
-    dim, ragged_dim = wrapped_dim(dim if axis is None else axis, first.dim()), first._dim
+    dim, ragged_dim = wrapped_dim(dim, first.dim()), first._dim
     for i, x in enumerate(tensors):
         if x.dim() != first.dim() or (isinstance(x, RaggedTensor) and x._dim != ragged_dim):
             raise RuntimeError(

@@ -40,6 +40,12 @@ def _whole(x: RaggedTensor, other: Any) -> Any:
 )
 def elementwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     x = leading([*args, *kwargs.values()])
+    if func is F.gaussian_nll_loss and isinstance(variance := args[2], Tensor) and variance.dim() == x.dim() - 1:
+        args = (
+            *args[:2],
+            unsqueeze(func, variance, -1) if isinstance(variance, RaggedTensor) else variance[..., None],
+            *args[3:],
+        )
     per_item = kwargs.get("reduction") == "batchmean"
     kwargs = {name: _whole(x, value) for name, value in kwargs.items()} | ({"reduction": "sum"} if per_item else {})
     loss = func(*[_whole(x, value) for value in args], **kwargs)
@@ -76,11 +82,16 @@ def classification(func: Function, input: Tensor, target: Tensor, *args: Any, **
 )
 def of_vectors(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     """For ``(B, T, D)``: each row is one sample. Per-sample arguments are ``(B, T)``."""
-    x = args[0]
+    x = args[0] if args else kwargs.get("x1")
     if not isinstance(x, RaggedTensor) or x.dim() != 3 or x._dim != 1:
         raise unsupported(func, "unless the first argument is ragged and (B, T, D)")
     samples = x.positions()
-    loss = func(*[_whole(samples if isinstance(a, Tensor) and a.dim() == 2 else x, a) for a in args], **kwargs)
+    labelled = func in (F.cosine_embedding_loss, F.multi_margin_loss)
+
+    def on_rows(a: Any) -> Any:
+        return _whole(samples if labelled and isinstance(a, Tensor) and a.dim() == 2 else x, a)
+
+    loss = func(*map(on_rows, args), **{name: on_rows(a) for name, a in kwargs.items()})
     return loss if loss.dim() == 0 else from_rows(x, loss)
 
 

@@ -60,7 +60,11 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
         return finish(x, values, func(*args, **kwargs))
     if not isinstance(out, RaggedTensor):
         raise unsupported(func, "with a dense out=")
-    func(*args, **kwargs, out=operand(x, out))
+    check_writable(out)
+    target, result = operand(x, out), func(*args, **kwargs)
+    if target.shape != result.shape or not torch.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(f"out= is {out.dtype} of shape {tuple(out.shape)}, which cannot take the result.")
+    target.copy_(result)
     return renew(out)
 
 
@@ -87,10 +91,10 @@ def where(func: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule("isin bucketize")
-def lookup(func: Function, input: Any, table: Any, **kwargs: Any) -> RaggedTensor:
-    if isinstance(table, RaggedTensor):
+def lookup(func: Function, input: Any, *args: Any, **kwargs: Any) -> RaggedTensor:
+    if any(isinstance(table, RaggedTensor) for table in (*args, *kwargs.values())):
         raise unsupported(func, "with a ragged second argument")
-    return like(input, func(unwrap(input), table, **kwargs))
+    return like(input, func(unwrap(input), *args, **kwargs))
 
 
 @rule("empty_like zeros_like ones_like full_like rand_like randn_like randint_like")

@@ -134,6 +134,8 @@ def einsum(func: Function, equation: str, *tensors: Any) -> Tensor:
         raise RuntimeError(
             f"einsum: the equation '{equation}' does not fit the shapes {[tuple(x.shape) for x in tensors]}."
         )
+    if any(label not in inputs for label in out.replace("...", "")):
+        raise RuntimeError(f"einsum: the output of '{equation}' has a label that no operand has.")
     once = "".join(sorted([label for label in inputs if label.isalpha() and inputs.count(label) == 1]))
     return _contract(list(zip(tensors, terms, strict=True)), out.replace("...", dots) if arrow else dots + once)
 

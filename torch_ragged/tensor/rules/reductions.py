@@ -55,10 +55,14 @@ def reduced(name: str, x: RaggedTensor, dim: Any, keepdim: bool, options: dict[s
     """``name`` is that of a function in torch or torch.linalg, and ``options`` are its keyword arguments."""
     dense = torch.linalg.vector_norm if name == "vector_norm" else getattr(torch, name)
     values, rank, ragged_dim, single = unwrap(x), x.dim(), x._dim, not isinstance(dim, list | tuple)
+    if name in ("any", "all") and not single and len(dim) == 0:  # these reduce nothing, where the others reduce all
+        return wrap(dense(values, ()), x._offsets, max_length(x), ragged_dim)
     if dim is None or (not single and len(dim) == 0):
         result = dense(values, list(range(rank - 1))) if name == "logsumexp" else dense(values, **options)
         return each(result, lambda part: part.reshape([1] * rank)) if keepdim else result
     dims = sorted([wrapped_dim(d, rank) for d in ([dim] if single else dim)])
+    if len(set(dims)) != len(dims):
+        raise RuntimeError(f"{name}: a dim appears more than once in {tuple(dim)}.")
     if 0 in dims and ragged_dim not in dims:
         raise unsupported(name, "over the batch without the ragged dim")
     if 0 in dims or ragged_dim not in dims:
@@ -90,13 +94,9 @@ def reduce(
     keepdim: bool = False,
     *,
     dtype: Any = None,
-    axis: Any = None,
-    keepdims: bool = False,
 ) -> Any:
     name = func.__name__.removeprefix("special_")
-    return reduced(
-        name, input, dim if axis is None else axis, keepdim or keepdims, {} if dtype is None else {"dtype": dtype}
-    )
+    return reduced(name, input, dim, keepdim, {} if dtype is None else {"dtype": dtype})
 
 
 @rule("max min")
@@ -148,6 +148,6 @@ def vector_norm(
 def linalg_norm(
     func: Function, input: RaggedTensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
-    if ord not in (None, "fro") and not isinstance(dim, int):
+    if ord not in (None, "fro") and not isinstance(dim, int) and len(dim or ()) != 1:
         raise unsupported(func, "as a matrix norm")
     return norm(func, input, ord, dim, keepdim, None, dtype)

@@ -129,11 +129,18 @@ def reshape(func: Function, input: RaggedTensor, *args: Any, **kwargs: Any) -> T
             lead, trail = _filled(size[1:place], before), _filled(size[place + 1 :], after)
             free = known(size[place] == -1)
             # view(-1, 1) must not turn ragged just because the longest length happens to be 1.
-            if lead is None or (any_batch and not free and len(size) == 2 and known(size[1] == 1)):
+            if lead is None or (any_batch and not free and known(size[place] == 1)):
                 continue
             if trail is not None and (free or known(size[place] == length)):
                 return view_of(input, func(values, [*lead, total_rows(input), *trail]), place)
-            if free and (trail := _filled(size[place:], after)) is not None:
+            trail = _filled([-1, *size[place + 1 :]], after)
+            merges = (
+                trail is not None
+                and not any_batch
+                and not known(length == 1)
+                and known(size[place] == length * trail[0])
+            )
+            if trail is not None and (free or merges):
                 return _merged(input, func(values, [*lead, total_rows(input) * trail[0], *trail[1:]]), place, trail[0])
     # Without the batch dim, the real rows of all items.
     flat = _filled([-1, *size[1:]], after) if dim == 1 and size else None
@@ -179,7 +186,8 @@ def broadcast_tensors(func: Function, *tensors: Tensor) -> tuple[RaggedTensor, .
 @rule("repeat tile")
 def repeat(func: Function, input: RaggedTensor, *args: Any, **kwargs: Any) -> RaggedTensor:
     counts = _sizes(args, kwargs)
-    counts = [1] * (input.dim() - len(counts)) + counts
+    if func is not Tensor.repeat:
+        counts = [1] * (input.dim() - len(counts)) + counts
     if len(counts) != input.dim() or counts[0] != 1 or counts[input._dim] != 1:
         raise unsupported(func, "on the batch or the ragged dim")
     return like(input, unwrap(input).repeat(counts[1:]))
