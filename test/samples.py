@@ -111,13 +111,12 @@ def csr_mul_csr(x):
     return *x.sparse(torch.sparse_csr), *x.sparse(torch.sparse_csr), [x.n + 20, x.n + 30]
 
 
-for (
-    name
-) in "sum mean prod max min amax amin logsumexp var any all softmax log_softmax cumsum sort argsort flip".split():
+for name in "sum mean prod max min amax amin logsumexp any all softmax log_softmax cumsum sort argsort flip".split():
     SAMPLES[name] = lambda x: (x.values, x.offsets)
 for name in ("positions", "item_ids"):
     SAMPLES[name] = lambda x: (x.offsets,)
 SAMPLES |= {
+    "var": lambda x: (x.values, x.offsets, 0.0),
     "spread": lambda x: (x.leaf(x.items, 3), x.offsets),
     "topk": lambda x: (x.values, x.offsets, 1),
     "bmm": lambda x: (x.values, x.offsets, x.leaf(x.items, 3, 4)),

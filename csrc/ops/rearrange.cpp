@@ -45,14 +45,13 @@ Tensor stride_rows_with_history(const Tensor& values, const MaybeTensor& offsets
       Operator<stride_rows>::below_autograd(values, offsets, out_offsets, total, firsts, first, step, inverse, value);
   if (!needs_history(values)) return output;
   record("StrideRowsBackward", values, output, {offsets.value_or(Tensor()), out_offsets, firsts.value_or(Tensor())},
-         [first, step, inverse, total = values.sym_size(0)](const Backward& b) {
+         [first, step, inverse, total = values.sym_size(0), taken = output.sym_size(0)](const Backward& b) {
            const Tensor &offsets = b.saved[0], &out = b.saved[1], &firsts = b.saved[2];
            if (offsets.defined())
              return Tensors{Operator<stride_rows>::call(b.grad, out, offsets, total, if_defined(firsts), first, step,
                                                         !inverse, 0)};
            // Output items may overlap in the one input item, so their gradients add up.
-           const Tensor rows =
-               call::spread(firsts, out, b.grad.sym_size(0)).add(call::positions(out, b.grad.sym_size(0)), step);
+           const Tensor rows = call::spread(firsts, out, taken).add(call::positions(out, taken), step);
            return Tensors{call::scatter_add(b.grad, std::nullopt, rows, std::nullopt, Bounds::kSkip, total)};
          });
   return output;
