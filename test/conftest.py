@@ -1,8 +1,14 @@
+import contextlib
+
 import hypothesis
 import pytest
 import torch
 
 from torch_ragged import _C
+
+# Importing torch's test helpers loads their hypothesis profile, so that must come before ours.
+with contextlib.suppress(ImportError):
+    import torch.testing._internal.common_utils
 
 hypothesis.settings.register_profile(
     "quick",
