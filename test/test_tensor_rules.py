@@ -128,6 +128,10 @@ CASES = {
 }
 
 
+# The reference for the first is another function, and torch cannot compile the second on dense tensors either.
+EAGER_ONLY = ("masked_select", "gaussian")
+
+
 def inputs(device, lengths=LENGTHS):
     xs, ys = ([leaf(n, 6, device=device) for n in lengths] for _ in range(2))
     return xs, ys, leaf(len(lengths), 1, 6, device=device)
@@ -152,7 +156,7 @@ def test_equals_each_item(device, name):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
-    "name", [name for name in CASES if name != "masked_select" and (" over " not in name or "sum" in name)]
+    "name", [name for name in CASES if name not in EAGER_ONLY and (" over " not in name or "sum" in name)]
 )
 def test_compiled_equals_each_item(real_device, fresh_compiler, name):
     check_against_each_item(

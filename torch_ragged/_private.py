@@ -38,7 +38,8 @@ def hide_static_shape(subclass: type) -> None:
     """Where the compiler's front end knows a whole shape, it takes the product for numel() without asking."""
     from torch._dynamo.variables import TensorVariable
 
-    specialize = TensorVariable.specialize
+    variable: Any = TensorVariable
+    specialize = variable.specialize
 
     def without_shape(value: Tensor) -> dict[str, Any]:
         facts = specialize(value)
@@ -46,7 +47,7 @@ def hide_static_shape(subclass: type) -> None:
             facts.pop("_size", None)
         return facts
 
-    TensorVariable.specialize = staticmethod(without_shape)  # type: ignore[method-assign]
+    variable.specialize = staticmethod(without_shape)
 
 
 def jagged_dim_of(tensor: Any) -> int:

@@ -40,7 +40,7 @@ def transpose(func: Any, input: RaggedTensor, dim0: int, dim1: int) -> RaggedTen
     return view_of(input, unwrap(input).transpose(a - 1, b - 1), b if dim == a else a if dim == b else dim)
 
 
-@rule("", Tensor.mT.__get__)  # type: ignore[attr-defined]
+@rule("", Tensor.mT.__get__, torch.ops.aten.mT)  # type: ignore[attr-defined]
 def matrix_transpose(func: Function, input: RaggedTensor) -> RaggedTensor:
     return transpose("mT", input, -2, -1)
 
