@@ -58,5 +58,5 @@ def write_page(path: Path, results: list[report.Result]) -> None:
     )
 
 
-CASES = [*copying.cases(), *sparse.cases(), *items.cases(), *tensor.cases()]
+CASES = [*copying.cases(), *sparse.cases(), *tensor.cases(), *items.cases()]
 main()

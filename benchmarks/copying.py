@@ -133,7 +133,10 @@ def cases() -> Iterator[Case]:
         ("pad_packed", ", sorted, time first", partial(pad_packed, True, False)),
     ]:
         for name, workload in WORKLOADS.items():
-            yield Case(family, name + variant, partial(build, workload), workload.dtype.is_floating_point)
+            too_slow = (family, name) == ("pad_packed", "proteins")  # torch's backward pass is quadratic
+            yield Case(
+                family, name + variant, partial(build, workload), workload.dtype.is_floating_point and not too_slow
+            )
     sizes = {"8 KB": (32, 64), "1 MB": (512, 512), "20 MB": (5000, 1000), "200 MB": (50_000, 1000)}
     for name, (rows, columns) in sizes.items():
         for side, dim, pad in [("first", 0, (0, 0, 2, 3)), ("last", 1, (2, 3))]:
