@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 # Inside a rule, calls on a RaggedTensor must not come back to the rules.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
@@ -19,6 +20,14 @@ assert_async = torch._assert_async
 assume = torch._check
 # The compiler treats these dims of an input as dynamic, without a mark on each tensor.
 DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices"
+
+
+_get_mode, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
+
+
+def is_compiling() -> bool:
+    """In torch 2.11, the public function is False while the compiler runs code on fake tensors."""
+    return is_dynamo_compiling() or _get_mode(_FAKE) is not None
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
-from .._private import assert_async, assume
+from .._private import assert_async, assume, is_compiling
 
 
 def known(condition: Any) -> bool:
@@ -32,7 +32,7 @@ def expected(condition: Any) -> bool:
 
 
 def larger(a: Any, b: Any) -> Any:
-    return torch.sym_max(a, b) if is_compiling() else max(a, b)
+    return torch.sym_max(a, b) if is_compiling() and not is_dynamo_compiling() else max(a, b)
 
 
 def require_all(good: Tensor, fault: str, describe: Callable[[int], str]) -> None:

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from .. import _C, ops
-from .._private import jagged_dim_of
+from .._private import is_compiling, jagged_dim_of
 from ..ops._common import ragged
 from .checks import expected, known, larger, longest, require_all
 from .layout import as_ragged, offsets_from

@@ -4,16 +4,17 @@ A rule computes ``wrap(dense_function(unwrap(x)))``, so autograd follows the val
 wrapper has a node of its own only for what takes it whole: a custom Function, a compiled function, or a leaf's grad.
 """
 
+import sys
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .. import _C, ops
-from .._private import DYNAMIC_DIMS, as_plain_tensors, excuse_hidden_sizes, in_func_transform, view_base
+from .._private import DYNAMIC_DIMS, as_plain_tensors, excuse_hidden_sizes, in_func_transform, is_compiling, view_base
 from ..ops._common import Number, Side
 from .checks import expected
 from .registry import RULES, Unsupported, unsupported
@@ -116,7 +117,7 @@ class RaggedTensor(Tensor):
         return holder
 
     def __tensor_flatten__(self) -> tuple[list[str], int]:
-        if is_compiling():
+        if "torch._dynamo" in sys.modules:
             from . import _in_graph  # noqa: F401
         return ["_data", "_offsets", "_length_as_size"], self._dim
 
@@ -172,7 +173,7 @@ def _new(data: Tensor, offsets: Tensor, max_length: int, dim: int) -> RaggedTens
     x = _C.new_wrapper(RaggedTensor, data, offsets, max_length, dim)
     if dim != 1:
         setattr(x, DYNAMIC_DIMS, {0, dim})
-    if type(data) is not Tensor and is_compiling():
+    if type(data) is not Tensor:
         x._length_as_size = offsets.new_empty(max_length, 0)  # now, while the graph is being traced
     return x
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ..._private import is_compiling
 from ...ops._common import Number, Side
 from ..checks import expected, known
 from ..layout import max_length, rows_of
@@ -108,7 +109,7 @@ def describe(func: Function, input: RaggedTensor, *_: Any, **__: Any) -> str:
     data, count = input._data, input.shape[0]
     header = f"shape={tuple(input.shape)}, ragged_dim={input._dim}, dtype={input.dtype}"
     header += f", device='{input.device}'" * (not data.is_cpu) + ", requires_grad=True" * input.requires_grad
-    if data.is_meta or type(data) is not Tensor or torch.compiler.is_compiling():
+    if data.is_meta or type(data) is not Tensor or is_compiling():
         return f"RaggedTensor(..., {header})"
     half = PRINTED_ITEMS // 2
     shown = range(count) if count <= PRINTED_ITEMS else [*range(half), None, *range(count - half, count)]

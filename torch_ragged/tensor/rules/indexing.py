@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ..._private import assume
+from ..._private import assume, is_compiling
 from ..checks import expected, longest, require_all
 from ..layout import check_writable, from_rows, like, offsets_from, operand, rows_of, total_rows, view_of, wrapped_dim
 from ..registry import Function, rule, unsupported
@@ -22,7 +22,7 @@ def _rows_between(x: RaggedTensor, first: int, last: int) -> tuple[Tensor, int]:
     """The values of the items [first, last), and the row at which they start."""
     start: Any = x._offsets[first].item()
     count: Any = (x._offsets[last] - x._offsets[first]).item()
-    if torch.compiler.is_compiling():
+    if is_compiling():
         assume(start >= 0)
         assume(count >= 0)
         assume(start + count <= total_rows(x))
