@@ -61,6 +61,11 @@ def as_ragged(dense: Tensor, dim: int) -> RaggedTensor:
     return wrap(values, torch.arange(items + 1, device=dense.device) * length, length, dim)
 
 
+def listed(value: Any) -> list[Any]:
+    """For an argument that is one value or a sequence of them."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def wrapped_dim(dim: int, rank: int) -> int:
     if not -rank <= dim < rank:
         raise IndexError(f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ... import ops
 from ..checks import expected
-from ..layout import as_ragged, each, from_rows, like, operand, rows_of, total_rows, wrapped_dim
+from ..layout import as_ragged, each, from_rows, like, listed, operand, rows_of, total_rows, wrapped_dim
 from ..registry import Function, rule, unsupported
 from ..type import RaggedTensor, unwrap
 from .indexing import take
@@ -76,13 +76,9 @@ def topk(func: Function, input: RaggedTensor, k: int, dim: int = -1, largest: bo
     return torch.return_types.topk((values.movedim(1, dim), indices.movedim(1, dim)))
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
 @rule("flip")
 def flip(func: Function, input: Any, *args: Any, dims: Any = None) -> RaggedTensor:
-    chosen = [wrapped_dim(d, input.dim()) for d in (_listed(args[0]) if len(args) == 1 else args or _listed(dims))]
+    chosen = [wrapped_dim(d, input.dim()) for d in (listed(args[0]) if len(args) == 1 else args or listed(dims))]
     if len(set(chosen)) != len(chosen):
         raise RuntimeError(f"flip: a dim appears more than once in {tuple(chosen)}.")
     dense = [d - 1 for d in chosen if d not in (0, input._dim)]
@@ -97,7 +93,7 @@ def flip(func: Function, input: Any, *args: Any, dims: Any = None) -> RaggedTens
 def roll(func: Function, input: Any, shifts: Any, dims: Any = None) -> RaggedTensor:
     if dims is None:
         raise unsupported(func, "without dims")
-    for shift, dim in zip(_listed(shifts), _listed(dims), strict=True):
+    for shift, dim in zip(listed(shifts), listed(dims), strict=True):
         if (dim := wrapped_dim(dim, input.dim())) == 0:
             input = take(input, 0, torch.arange(input.shape[0], device=input.device).roll(shift))
         elif dim == input._dim:

@@ -10,7 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from ..._private import with_rules
 from ..checks import check_same_lengths
-from ..layout import like, max_length, operand
+from ..layout import like, listed, max_length, operand
 from ..registry import Function, rule
 from ..type import RaggedTensor, unwrap, wrap
 
@@ -25,10 +25,6 @@ def _tracked(x: Any) -> Any:
 def _target(x: Any) -> Any:
     """What autograd delivers the gradient of ``x`` to."""
     return x if not isinstance(x, RaggedTensor) or x.is_leaf else _tracked(x)
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
 def _seed(output: Any, grad: Any) -> Any:
@@ -80,7 +76,7 @@ def backward(
     create_graph: bool = False,
     inputs: Any = None,
 ) -> None:
-    targets = None if inputs is None else [_target(x) for x in _as_tuple(inputs)]
+    targets = None if inputs is None else [_target(x) for x in listed(inputs)]
     output, seed = _tracked(input), _seed(input, gradient)
     with with_rules():
         torch.autograd.backward(output, seed, retain_graph, create_graph, inputs=targets)
@@ -90,9 +86,9 @@ def backward(
 def grad(
     func: Function, outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **options: Any
 ) -> tuple[Any, ...]:
-    outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
+    outputs, inputs = listed(outputs), listed(inputs)
     if grad_outputs is not None:
-        grad_outputs = [_seed(*pair) for pair in zip(outputs, _as_tuple(grad_outputs), strict=True)]
+        grad_outputs = [_seed(*pair) for pair in zip(outputs, listed(grad_outputs), strict=True)]
     # A ragged leaf goes by its edge, or the call would come back here.
     targets = [get_gradient_edge(x) if isinstance(x, RaggedTensor) and x.is_leaf else _tracked(x) for x in inputs]
     outputs = [_tracked(y) for y in outputs]

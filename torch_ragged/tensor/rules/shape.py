@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..checks import expected, known
-from ..layout import leading, like, max_length, operand, total_rows, view_of, wrapped_dim
+from ..layout import leading, like, listed, max_length, operand, total_rows, view_of, wrapped_dim
 from ..registry import Function, rule, unsupported
 from ..type import RaggedTensor, own_alias, unwrap, wrap
 
@@ -47,7 +47,7 @@ def matrix_transpose(func: Function, input: RaggedTensor) -> RaggedTensor:
 
 @rule("movedim moveaxis")
 def movedim(func: Any, input: RaggedTensor, source: Any, destination: Any) -> RaggedTensor:
-    sources, places = ([wrapped_dim(d, input.dim()) for d in _sizes((dims,), {})] for dims in (source, destination))
+    sources, places = ([wrapped_dim(d, input.dim()) for d in listed(dims)] for dims in (source, destination))
     order = [d for d in range(input.dim()) if d not in sources]
     for place, d in sorted(zip(places, sources, strict=True)):
         order.insert(place, d)
@@ -65,7 +65,7 @@ def unsqueeze(func: Any, input: RaggedTensor, dim: int) -> RaggedTensor:
 @rule("squeeze")
 def squeeze(func: Function, input: RaggedTensor, dim: Any = None) -> RaggedTensor:
     """Never the batch or the ragged dim, so that the rank does not depend on the data."""
-    dims = range(input.dim()) if dim is None else [wrapped_dim(d, input.dim()) for d in _sizes((dim,), {})]
+    dims = range(input.dim()) if dim is None else [wrapped_dim(d, input.dim()) for d in listed(dim)]
     gone = [d for d in dims if d not in (0, input._dim) and known(input.shape[d] == 1)]
     return view_of(
         input, unwrap(input).squeeze([d - 1 for d in gone]), input._dim - len([d for d in gone if d < input._dim])
