@@ -9,15 +9,14 @@ BUILD = python setup.py -q build --build-base build/$(TORCH) build_ext --inplace
 ALL_BENCHMARKS = --output docs/results.md --thp '^(nested_t|to_p|from_p|pack).*(text|prot)|200 MB, first' \
 	--compiled '^(nested_tensor|to_padded|from_padded|pack, sorted|sum|softmax): text|1 MB, first'
 
-.PHONY: build demo test lint format bench docs gpu-check
+.PHONY: build demo test matrix lint format bench docs gpu-check
 
 $(VENV)/ready: requirements-dev.txt
 	python3 -m venv $(VENV)
-	$(VENV)/bin/pip install -q torch==$(TORCH) -r requirements-dev.txt
+	$(VENV)/bin/pip install -q $(if $(filter newest,$(TORCH)),--upgrade torch,torch==$(TORCH)) -r requirements-dev.txt
 	touch $@
 
 build: $(VENV)/ready
-	rm -f torch_ragged/_C.*.so
 	$(BUILD)
 
 demo: build
@@ -25,6 +24,9 @@ demo: build
 
 test: build
 	OMP_WAIT_POLICY=passive python -m pytest -q -n 2 --dist loadgroup $(ARGS)
+
+matrix:
+	for version in 2.11.0 2.13.0 2.14.1 newest; do PATH='$(OUTER_PATH)' $(MAKE) test TORCH=$$version || exit; done
 
 lint: $(VENV)/ready
 	ruff check .

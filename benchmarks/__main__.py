@@ -8,7 +8,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from . import copying, harness, items, report, sparse, tensor
+from . import attention, copying, harness, items, loading, models, report, sparse, tensor
 
 
 def measure(index: int, device: str, backward: bool, compiled: bool, thp: bool) -> report.Result:
@@ -48,15 +48,17 @@ def main() -> None:
             if options.output:
                 write_page(options.output, results)
     print(f"\n{report.summary(results)}")
+    if any(result["memory"] for result in results):
+        print(f"\n{report.memory_table(results)}")
 
 
 def write_page(path: Path, results: list[report.Result]) -> None:
     cases = report.table(report.HEADER, [report.case_row(result) for result in results])
     path.write_text(
         f"# Benchmark results\n\n`make bench` writes this page. [Performance](performance.md) has the method.\n\n"
-        f"{report.summary(results)}\n\n## Cases\n\n{cases}\n"
+        f"{report.summary(results)}\n\n## Peak memory\n\n{report.memory_table(results)}\n\n## Cases\n\n{cases}\n"
     )
 
 
-CASES = [*copying.cases(), *sparse.cases(), *tensor.cases(), *items.cases()]
+CASES = [*copying.cases(), *sparse.cases(), *tensor.cases(), *items.cases(), *attention.cases(), *loading.cases(), *models.cases()]
 main()

@@ -1,6 +1,7 @@
 """Times the contenders of one case, in turns, on the same inputs."""
 
 import importlib
+import itertools
 import math
 import random
 import re
@@ -30,6 +31,7 @@ class Contest:
     products: int = 0  # if set, the limit is so many multiplications at the rate of a large matmul
     limit: Call | None = None  # if set, the limit itself
     tolerance: float | None = None
+    weighs: bool = False  # whether peak memory is measured too
 
 
 @dataclass
@@ -64,6 +66,15 @@ def seconds_per_call(call: Call, repeats: int, device: str) -> float:
     return (time.perf_counter() - start) / repeats
 
 
+def peak_bytes(call: Call, device: str) -> int:
+    """The most that one call adds to what torch's allocator holds."""
+    with torch.autograd.profiler.profile(use_device=None if device == "cpu" else device, profile_memory=True) as profile:
+        call()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    own = sorted((event.start_ns(), event.nbytes()) for event in events if event.device_type().name.lower() == device)
+    return max(itertools.accumulate(size for _, size in own))
+
+
 def take_turns(calls: dict[str, Call], first: dict[str, float], device: str) -> dict[str, float]:
     """The median over the rounds. ``first`` has each call's first time; the longer that is, the fewer its rounds."""
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -95,7 +106,7 @@ def agreeing(contest: Contest, backward: bool, notes: list[str]) -> Iterator[tup
                     {"atol": contest.tolerance * expected.abs().max().item(), "rtol": 0} if contest.tolerance else {}
                 )
                 torch.testing.assert_close(result, expected, **close)
-        except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
+        except Exception as error:
             if name in contest.ours:
                 raise
             notes.append(f"{name} {'differs' if isinstance(error, AssertionError) else 'fails'}")
@@ -112,9 +123,9 @@ def measure(case: Case, device: str, backward: bool, compiled: bool) -> dict[str
     notes: list[str] = []
     checked = list(agreeing(contest, backward, notes))
     first = {name: seconds for name, _, seconds in checked}
-    # A peer that is far behind another, or that takes seconds, keeps the time of its one call.
+    # A peer that is far behind another, or that takes seconds and is far behind us, keeps the time of its one call.
     best = min((first[name] for name in contest.peers if name in first), default=0)
-    slow = min(max(5 * best, 0.1), 2) if device == "cpu" else math.inf
+    slow = min(max(5 * best, 0.1), max(2, 1.5 * first["python"])) if device == "cpu" else math.inf
     calls = {name: call for name, call, seconds in checked if name in contest.ours or seconds < slow}
     result = first_tensor(calls["python"]())
     size = contest.moved_bytes or result.nbytes
@@ -134,4 +145,5 @@ def measure(case: Case, device: str, backward: bool, compiled: bool) -> dict[str
         "ours": {name: times[name] for name in contest.ours},
         "peers": {name: times[name] for name in contest.peers if name in times},
         "notes": notes,
+        "memory": {name: peak_bytes(call, device) for name, call, _ in checked if contest.weighs},
     }

@@ -21,12 +21,18 @@ TARGETS = {
     "tensor, tiny batch": 8,
     "tensor, large batch": 0.95,
     "tensor, from lists": 10,
+    "attention, short": 4,
+    "attention, long": 1.2,
+    "attention by hand, long": 1,
+    "MiniLM": 1.1,
 }
 # Targets against one peer, fastest or not: the operator, the peer, the ratio, and a case that is left out.
 PEER_TARGETS = [
     ("sum", "segment_reduce", 10, ""),
     ("mean", "segment_reduce", 10, ""),
     ("softmax", "fbgemm", 8, "tokens"),
+    ("MiniLM", "padded", 5, ""),
+    ("MiniLM", "sorted, then padded", 2, ""),
 ]
 FLOOR, ALLOWANCE_SECONDS = 0.95, 3e-6
 HEADER = ["Operator", "Case", "Python", "torch.ops", "Compiled", "Fastest peer", "Ratio", "With THP", "Limit"]
@@ -73,6 +79,15 @@ def case_row(result: Result) -> str:
             duration(result["limit"]),
         ]
     )
+
+
+def memory_table(results: list[Result]) -> str:
+    rows = []
+    for result in results:
+        if sizes := list(result["memory"].values()):
+            cells = [f"{size / 1e6:,.1f} MB" for size in sizes]
+            rows.append(table_row([f"{result['family']}: {result['case']}", *cells, times(sizes[1] / sizes[0])]))
+    return table(["Case", "Ragged", "Padded", "Ratio"], rows)
 
 
 def mean_ratio(results: list[Result | None]) -> str:

@@ -4,7 +4,7 @@ import hypothesis
 import pytest
 import torch
 
-from torch_ragged import _C
+from torch_ragged._extension import _C
 
 # Importing torch's test helpers loads their hypothesis profile, so that must come before ours.
 with contextlib.suppress(ImportError):

@@ -24,6 +24,10 @@ class Inputs:
     def leaf(self, *shape):
         return torch.randn(shape, device=self.device, requires_grad=True)
 
+    def table(self, columns):
+        sizes = torch.stack([self.offsets.diff() + column for column in range(columns)], 1)
+        return sizes, int(sizes.prod(1).sum())
+
     def packed(self):
         data, sizes, _, ranks = ops.to_packed(self.values.detach(), self.offsets)
         return data.requires_grad_(), sizes, ranks
@@ -92,6 +96,34 @@ def invert_permutation(x):
 
 
 @sample
+def attention(x):
+    rows = [x.leaf(x.total, heads, 8) for heads in (4, 2, 2)]
+    return *rows, x.offsets, x.offsets.clone(), x.leaf(x.longest + 20, x.longest + 20), 0.0, True
+
+
+@sample
+def join_blocks(x):
+    return [x.leaf(3, x.n, x.n + 1), x.leaf(3, x.total, 2)], [1, 2]
+
+
+@sample
+def pad_blocks(x):
+    sizes, total = x.table(2)
+    return x.leaf(3, total), sizes, 1, [x.longest + 20, x.longest + 21], 1.5
+
+
+@sample
+def unpad_blocks(x):
+    return x.leaf(x.items, 3, x.longest + 20, x.longest + 21), x.table(2)[0], 1
+
+
+@sample
+def matmul_blocks(x):
+    sizes, _ = x.table(3)
+    return *(x.leaf(2, int(sizes[:, i : i + 2].prod(1).sum())) for i in (0, 1)), sizes, False, True
+
+
+@sample
 def coo_mul_dense(x):
     return *x.sparse(torch.sparse_coo), [x.n + 20, x.n + 30], x.leaf(x.n + 30)
 
@@ -116,6 +148,7 @@ for name in "sum mean prod max min amax amin logsumexp any all softmax log_softm
 for name in ("positions", "item_ids"):
     SAMPLES[name] = lambda x: (x.offsets,)
 SAMPLES |= {
+    "block_offsets": lambda x: (x.table(2)[0],),
     "var": lambda x: (x.values, x.offsets, 0.0),
     "spread": lambda x: (x.leaf(x.items, 3), x.offsets),
     "topk": lambda x: (x.values, x.offsets, 1),

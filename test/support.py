@@ -8,6 +8,8 @@ import sys
 import torch
 from hypothesis import strategies as st
 
+import torch_ragged
+
 DTYPES = [
     getattr(torch, name)
     for name in (
@@ -90,3 +92,21 @@ def run_python(code, **environment):
     """Runs `code` in a new process, which can import the tests."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=600, env=environment)
+
+
+def unpacked(result):
+    """Its tensors in a flat list, with a batch as its items."""
+    if isinstance(result, list | tuple):
+        return [tensor for part in result for tensor in unpacked(part)]
+    return [] if result is None else list(result.unbind()) if torch_ragged.is_nested(result) else [result]
+
+
+def assert_same_training(actual, expected, inputs, tolerance=1e-8):
+    """Compares two results, and the gradients of one weighted sum of each."""
+    results = unpacked(actual), unpacked(expected)
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance, equal_nan=True)
+    inputs, weights = list(inputs), [torch.randn_like(y) if y.requires_grad else None for y in results[1]]
+    if inputs and any(weight is not None for weight in weights):
+        losses = [sum((y * w).sum() for y, w in zip(ys, weights, strict=True) if w is not None) for ys in results]
+        grads = [torch.autograd.grad(loss, inputs, materialize_grads=True, retain_graph=True) for loss in losses]
+        torch.testing.assert_close(*grads, atol=tolerance, rtol=tolerance)

@@ -7,7 +7,8 @@ from support import WIDTHS, assert_same, make, offsets_of, run_python
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from torch_ragged import _C, cat, constant_pad_nd, ops, rnn
+from torch_ragged import cat, constant_pad_nd, ops, rnn
+from torch_ragged._extension import _C
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

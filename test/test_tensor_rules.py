@@ -264,7 +264,7 @@ def test_the_larger_padded_length_wins(device):
     [
         ("fft_fft", lambda x: torch.fft.fft(x)),
         ("tril", lambda x: x.tril()),
-        ("transpose", lambda x: x.transpose(0, 1)),
+        ("transpose", lambda x: x.transpose(0, 2)),
         ("sum", lambda x: x.sum(0)),
         ("softmax", lambda x: x.softmax(0)),
         ("linear", lambda x: F.linear(x.mT, torch.ones(2, 7))),

@@ -1,6 +1,6 @@
 """Fast PyTorch operators for batches whose items differ in length."""
 
-from . import _extension, ops, rnn  # noqa: F401
+from . import data, distributed, ops, rnn
 from .ops import sparse_mul, sparse_zero_
 from .tensor import (
     RaggedTensor,
@@ -13,6 +13,7 @@ from .tensor import (
     narrow,
     nested_tensor,
     nested_tensor_from_jagged,
+    nested_tensor_from_padded,
     to_padded_tensor,
 )
 
@@ -21,12 +22,15 @@ __all__ = [
     "as_nested_tensor",
     "cat",
     "constant_pad_nd",
+    "data",
+    "distributed",
     "is_nested",
     "load_ragged_tensor",
     "masked_select",
     "narrow",
     "nested_tensor",
     "nested_tensor_from_jagged",
+    "nested_tensor_from_padded",
     "ops",
     "rnn",
     "sparse_mul",

@@ -1,13 +1,86 @@
-"""Loads the compiled extension, which works only with the release of torch that it was built for."""
+"""Loads the compiled extension. Its name holds the torch that it was built for, and any other gets a build of its own."""
+
+import hashlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
 
 import torch
 
-_ADVICE = "Rebuild it from the source folder: pip install --no-build-isolation --no-deps --force-reinstall ."
+_PACKAGE = Path(__file__).parent
+_SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"  # installed, or a checkout
+_NAME = "_C_" + re.sub(r"\W", "_", torch.__version__)
+_FILE = _NAME + sysconfig.get_config_var("EXT_SUFFIX")
+_GET_A_COMPILER = {
+    "darwin": "xcode-select --install",
+    "win32": 'winget install Microsoft.VisualStudio.2022.BuildTools --override "--add '
+    'Microsoft.VisualStudio.Workload.VCTools --includeRecommended", and use its developer prompt',
+}.get(sys.platform, "sudo apt-get install g++ python3-dev (on Fedora: sudo dnf install gcc-c++ python3-devel)")
 
-try:
-    from . import _C
-except ImportError as error:
-    raise ImportError(f"torch_ragged's extension does not load with torch {torch.__version__}. {_ADVICE}") from error
 
-if _C.torch_version.split(".")[:2] != torch.__version__.split(".")[:2]:
-    raise ImportError(f"torch_ragged was built for torch {_C.torch_version}, not {torch.__version__}. {_ADVICE}")
+def build(target: Path) -> None:
+    """Compiles the shipped sources for the running torch, and replaces ``target`` only when that is done."""
+    from torch.utils.cpp_extension import get_cxx_compiler
+
+    if not shutil.which((compiler := get_cxx_compiler()).split()[0]):
+        raise ImportError(
+            f"torch_ragged must be built for torch {torch.__version__}, but there is no C++ compiler '{compiler}'. "
+            f"Run: {_GET_A_COMPILER}"
+        )
+    print(f"torch_ragged: building once for torch {torch.__version__} in {target.parent}; this takes some minutes.", file=sys.stderr, flush=True)
+    # A new folder each time, since the compilers of a killed build may still be writing to the last one.
+    for stale in target.parent.glob("building-*"):
+        shutil.rmtree(stale, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix="building-", dir=target.parent) as folder:
+        code = f"import runpy, pathlib; runpy.run_path({str(_PACKAGE / '_build.py')!r})['run_setup'](pathlib.Path({str(_SOURCES)!r}))"
+        done = subprocess.run(
+            [sys.executable, "-c", code, "build_ext", "--build-lib=.", "--build-temp=objects"],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        if done.returncode:
+            (log := target.with_name("build.log")).write_bytes(done.stdout)
+            raise ImportError(
+                f"torch_ragged failed to build for torch {torch.__version__}; {log} says why. It needs a C++20 "
+                f"compiler and Python's headers: {_GET_A_COMPILER}"
+            )
+        os.replace(Path(folder, "torch_ragged", _FILE), target)
+
+
+def _cached() -> Path:
+    from filelock import FileLock
+    from torch.utils.cpp_extension import get_default_build_root
+
+    digest = hashlib.sha256()
+    for path in [_PACKAGE / "_build.py", *sorted(_SOURCES.rglob("*.*"))]:
+        digest.update(path.read_bytes())
+    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root()).absolute()
+    target = root / "torch_ragged" / f"{Path(_FILE).stem}-{digest.hexdigest()[:16]}" / _FILE
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name("lock")):  # the system releases it when a process dies
+            if not target.exists():
+                build(target)
+    return target
+
+
+def _load() -> Any:
+    if torch.__version__ < "2.11":
+        raise ImportError(f"torch_ragged needs torch 2.11 or later, not {torch.__version__}. Run: pip install -U torch")
+    path = _PACKAGE / _FILE if (_PACKAGE / _FILE).exists() else _cached()
+    spec: Any = importlib.util.spec_from_file_location(f"{__package__}.{_NAME}", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+_C = _load()

@@ -12,6 +12,8 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 with_rules = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
 # The compiler looks into F.pad, and so reaches a RaggedTensor by this function.
 builtin_pad = torch._C._nn.pad
+# nn.TransformerEncoder calls it on its input.
+mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 # torch.func would unwrap a subclass that has a history of its own.
 in_func_transform = torch._C._are_functorch_transforms_active
 # A check of data that the compiler keeps, and that does not wait for a GPU.

@@ -3,6 +3,7 @@
 
 #include <c10/core/ScalarType.h>
 
+#include "core/attention.h"
 #include "core/entries.h"
 
 namespace ragged {
@@ -29,6 +30,24 @@ struct Products {
   void* out;
 };
 
+// Values of shape (heads, offsets.total): for each head and item a row-major matrix, or its transpose.
+struct Matrices {
+  const void* data;
+  Offsets offsets;
+  bool transposed;
+};
+
+// Float or double. Row i of `sizes` holds the rows of a, the rows of b and the columns of b for item i.
+struct BlockProducts {
+  Indices sizes;
+  int64_t heads;
+  c10::ScalarType dtype;
+  Matrices a;
+  Matrices b;
+  Offsets out_offsets;
+  void* out;
+};
+
 // What an index outside its item means.
 enum class Bounds : int64_t { kStrict, kWrapNegative, kSkip };
 
@@ -50,16 +69,23 @@ struct ItemKernels {
   // Float, double and int64 only. Floats add up in double.
   void (*cumsum)(const Batch& batch, bool reverse, void* out);
   void (*matmul)(const Products& products);
+  void (*matmul_blocks)(const BlockProducts& products);
   // On a GPU only: a sum, product, max or min into double, int64 or complex double. The rest is composed from it.
   void (*fold)(Reduction reduction, const Batch& batch, void* out);
   // On a GPU only: asserts that the offsets are valid.
   void (*check)(Offsets offsets);
 };
 
+struct AttentionKernels {
+  void (*forward)(const Attention& attention);
+  void (*backward)(const Attention& attention, const AttentionGrads& grads);
+};
+
 // The CPU's fused kernels, built for each instruction set.
 struct VectorKernels {
   ItemKernels items;
   SparseKernels sparse;
+  AttentionKernels attention;
   // Integer sums and products are int64; all else has the values' dtype. `indices` may be null.
   void (*reduce)(Reduction reduction, const Batch& batch, double correction, void* out, int64_t* indices);
   void (*reduce_backward)(Reduction reduction, const Batch& batch, double correction, const void* result,

@@ -6,6 +6,7 @@ namespace ragged {
 namespace {
 
 std::atomic<int64_t> grid_blocks{0};
+std::atomic<int> grid_capability{0};
 
 const Kernels& kernels_of(c10::Device device) {
   if (device.is_cpu()) return emulated_blocks() ? emulated::kernels() : cpu::kernels();
@@ -15,7 +16,7 @@ const Kernels& kernels_of(c10::Device device) {
 #else
   TORCH_CHECK(false, "torch_ragged was built without CUDA, but got a tensor on ", device,
               ". Install the CUDA toolkit that matches torch.version.cuda, put its nvcc on PATH or set CUDA_HOME, and "
-              "rebuild from the source folder: pip install --no-build-isolation --no-deps --force-reinstall .");
+              "run: python -m torch_ragged --rebuild");
 #endif
 }
 
@@ -25,8 +26,16 @@ On::On(c10::Device device) : kernels_(&kernels_of(device)) {
   if (!device.is_cpu()) guard_.reset_device(device);
 }
 
-void emulate_grid(int64_t blocks) {
+void emulate_grid(int64_t blocks, int capability) {
   grid_blocks = blocks;
+  grid_capability = capability;
+}
+
+int compute_capability(c10::Device device) {
+#ifdef RAGGED_WITH_CUDA
+  if (device.is_cuda()) return cuda::compute_capability(device.index());
+#endif
+  return device.is_cpu() ? grid_capability.load(std::memory_order_relaxed) : 0;
 }
 
 int64_t emulated_blocks() {

@@ -18,6 +18,7 @@ struct Kernels {
   CopyKernels copy;
   SparseKernels sparse;
   ItemKernels items;
+  AttentionKernels attention;
 };
 
 namespace cpu {
@@ -25,6 +26,7 @@ const Kernels& kernels();
 }
 namespace cuda {
 const Kernels& kernels();
+int compute_capability(int device);
 }
 namespace emulated {
 const Kernels& kernels();
@@ -42,8 +44,11 @@ class On {
 };
 
 // For tests: with a positive number, CPU tensors take the CUDA code's path, on a grid of at most so many blocks.
-void emulate_grid(int64_t blocks);
+void emulate_grid(int64_t blocks, int capability);
 int64_t emulated_blocks();
+
+// Of a GPU, as in 86 for 8.6. It is 0 for other devices.
+int compute_capability(c10::Device device);
 
 // Whether the contents of index arrays on `device` are checked before a kernel runs, or by the kernel.
 inline bool checks_on_host(c10::Device device) {

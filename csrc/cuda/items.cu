@@ -152,6 +152,18 @@ void cumsum(const Batch& batch, bool reverse, void* out) {
   batch.dtype == c10::kFloat ? typed(double{}, float{}) : typed(double{}, double{});
 }
 
+// A sum of short sums, so that a long item loses no precision.
+template <class T>
+RAGGED_DEVICE T long_dot(const T* a, int64_t a_stride, const T* b, int64_t b_stride, int64_t steps) {
+  double sum = 0;
+  for (int64_t begin = 0; begin < steps; begin += kPieceRows) {
+    T part = 0;
+    for (int64_t k = begin; k < lesser(begin + kPieceRows, steps); ++k) part += a[k * a_stride] * b[k * b_stride];
+    sum += part;
+  }
+  return static_cast<T>(sum);
+}
+
 // A thread to an element of the result.
 template <class T>
 void matmul_typed(const Products& products) {
@@ -166,14 +178,7 @@ void matmul_typed(const Products& products) {
         static_cast<const T*>(batch.values) + (products.transposed ? first * inner + row % inner : row * inner);
     const T* b = static_cast<const T*>(products.other) +
                  (products.transposed ? first * strides[1] : item * strides[0]) + i % columns * strides[2];
-    double sum = 0;  // of short sums, so that a long item loses no precision
-    for (int64_t begin = 0; begin < steps; begin += kPieceRows) {
-      T part = 0;
-      for (int64_t k = begin; k < lesser(begin + kPieceRows, steps); ++k)
-        part += a[products.transposed ? k * inner : k] * b[k * strides[1]];
-      sum += part;
-    }
-    static_cast<T*>(products.out)[i] = static_cast<T>(sum);
+    static_cast<T*>(products.out)[i] = long_dot(a, products.transposed ? inner : 1, b, strides[1], steps);
   });
 }
 
@@ -181,10 +186,28 @@ void matmul(const Products& products) {
   products.batch.dtype == c10::kFloat ? matmul_typed<float>(products) : matmul_typed<double>(products);
 }
 
+// The offsets were checked against the sizes by earlier launches.
+template <class T>
+void matmul_blocks_typed(const BlockProducts& p) {
+  for_each(p.heads * p.out_offsets.total, [=] RAGGED_DEVICE(int64_t i) {
+    const int64_t head = i / p.out_offsets.total, place = i % p.out_offsets.total, item = p.out_offsets.find(place);
+    const int64_t rows = p.sizes[3 * item], inner = p.sizes[3 * item + 1], columns = p.sizes[3 * item + 2];
+    const int64_t row = (place - p.out_offsets[item]) / columns, column = (place - p.out_offsets[item]) % columns;
+    const T* a = static_cast<const T*>(p.a.data) + head * p.a.offsets.total + p.a.offsets[item];
+    const T* b = static_cast<const T*>(p.b.data) + head * p.b.offsets.total + p.b.offsets[item];
+    static_cast<T*>(p.out)[i] = long_dot(a + (p.a.transposed ? row : row * inner), p.a.transposed ? rows : 1,
+                                         b + (p.b.transposed ? column * inner : column), p.b.transposed ? 1 : columns, inner);
+  });
+}
+
+void matmul_blocks(const BlockProducts& products) {
+  products.dtype == c10::kFloat ? matmul_blocks_typed<float>(products) : matmul_blocks_typed<double>(products);
+}
+
 }  // namespace items
 
 ItemKernels item_kernels() {
-  return {items::cumsum, items::matmul, items::fold, items::check};
+  return {items::cumsum, items::matmul, items::matmul_blocks, items::fold, items::check};
 }
 
 }  // namespace ragged::RAGGED_GRID

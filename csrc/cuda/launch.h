@@ -124,5 +124,7 @@ void for_each(int64_t count, const Body& body) {
 CopyKernels copy_kernels();
 SparseKernels sparse_kernels();
 ItemKernels item_kernels();
+void attention(const Attention& a);
+void attention_backward(const Attention& a, const AttentionGrads& grads);
 
 }  // namespace ragged::RAGGED_GRID

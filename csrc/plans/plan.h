@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "plans/blocks.h"
 #include "plans/border.h"
 #include "plans/packed.h"
 #include "plans/within.h"
@@ -24,6 +25,8 @@ using Plan = std::variant<BorderPlan,                                 //
                           TurnPlan,                                   //
                           GatherRowsPlan,                             //
                           SpreadPlan,                                 //
-                          InterleavePlan>;
+                          InterleavePlan, //
+ PadBlocksPlan, //
+ UnpadBlocksPlan>;
 
 }  // namespace ragged

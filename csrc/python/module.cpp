@@ -16,6 +16,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("direct_call", ragged::direct_call);
   module.def("link_history", ragged::link_history);
   module.def("new_wrapper", ragged::new_wrapper);
+  module.def("new_shaped_wrapper", ragged::new_shaped_wrapper);
   module.def("read_token_lists", ragged::read_token_lists);
-  module.def("emulate_grid", ragged::emulate_grid);
+  module.def("emulate_grid", ragged::emulate_grid, pybind11::arg("blocks"), pybind11::arg("capability") = 0);
 }

@@ -12,4 +12,7 @@ pybind11::object link_history(pybind11::handle source, pybind11::handle target, 
 pybind11::object new_wrapper(pybind11::handle type, pybind11::handle data, pybind11::handle offsets,
                              pybind11::handle max_length, int64_t dim);
 
+// The same with any shape. The caller sets the attributes.
+pybind11::object new_shaped_wrapper(pybind11::handle type, pybind11::handle data, pybind11::iterable sizes);
+
 }  // namespace ragged

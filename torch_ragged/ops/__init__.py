@@ -1,6 +1,8 @@
 """Typed wrappers of ``torch.ops.ragged.*``, on plain tensors."""
 
 from .along import argsort, bmm, bmm_transposed, cumsum, log_softmax, softmax, sort, topk
+from .attending import attention
+from .blocks import block_offsets, join_blocks, matmul_blocks, pad_blocks, unpad_blocks
 from .joining import cat, constant_pad_nd, from_padded, nested_tensor, pad_sequence, to_padded
 from .packing import from_packed, invert_permutation, pack_padded, pad_packed, to_packed
 from .reducing import all, amax, amin, any, item_ids, logsumexp, max, mean, min, positions, prod, spread, sum, var
@@ -13,6 +15,8 @@ __all__ = [
     "amin",
     "any",
     "argsort",
+    "attention",
+    "block_offsets",
     "bmm",
     "bmm_transposed",
     "cat",
@@ -29,14 +33,17 @@ __all__ = [
     "gather",
     "invert_permutation",
     "item_ids",
+    "join_blocks",
     "keep_rows",
     "log_softmax",
     "logsumexp",
+    "matmul_blocks",
     "max",
     "mean",
     "min",
     "nested_tensor",
     "pack_padded",
+    "pad_blocks",
     "pad_items",
     "pad_packed",
     "pad_sequence",
@@ -55,5 +62,6 @@ __all__ = [
     "to_packed",
     "to_padded",
     "topk",
+    "unpad_blocks",
     "var",
 ]

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .. import _C
+from .._extension import _C
 
 Number: TypeAlias = bool | int | float | complex
 Side: TypeAlias = Literal["left", "right"]

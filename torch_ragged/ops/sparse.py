@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _C
+from .._extension import _C
 from ._common import Number, fake, new_size, ragged
 
 _mul_number = _C.direct_call("ragged::sparse_mul", "Scalar", torch.ops.ragged.sparse_mul.Scalar)

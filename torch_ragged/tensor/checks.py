@@ -52,17 +52,31 @@ def longest(lengths: Tensor) -> Any:
     return length
 
 
-def check_same_lengths(a: Tensor, b: Tensor) -> None:
-    """Of two offsets tensors."""
+def total_of(lengths: Tensor) -> Any:
+    """Costs a GPU a sync."""
+    total = lengths.sum().item()
+    if is_compiling():
+        assume(total >= 0)
+    return total
+
+
+def check_same_sizes(a: Tensor, b: Tensor) -> None:
+    """Of two tables with a row for each item."""
     if a is b:
         return
     fault = "ragged tensors must have equal lengths to combine"
     if not expected(a.shape[0] == b.shape[0]):
-        raise RuntimeError(f"{fault}, but they have {a.shape[0] - 1} and {b.shape[0] - 1} items.")
-    if is_compiling():
-        assert_async((a == b).all(), fault)
-    elif not torch.equal(a, b):
-        first, second = a.diff().cpu(), b.diff().cpu()
-        require_all(
-            first == second, fault, lambda i: f"item {i} has {first[i]} rows in one and {second[i]} in the other"
-        )
+        raise RuntimeError(f"{fault}, but they have {a.shape[0]} and {b.shape[0]} items.")
+
+    def size(table: Tensor, i: int) -> str:
+        return " x ".join(map(str, table[i].tolist()))
+
+    require_all((a == b).all(1), fault, lambda i: f"item {i} has {size(a, i)} rows in one and {size(b, i)} in the other")
+
+
+def check_same_lengths(a: Tensor, b: Tensor) -> None:
+    """Of two offsets tensors."""
+    if a is b or (not is_compiling() and torch.equal(a, b)):
+        return
+    first, second = a.diff()[:, None], b.diff()[:, None]
+    check_same_sizes(*((first, second) if is_compiling() else (first.cpu(), second.cpu())))

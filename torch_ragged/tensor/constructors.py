@@ -1,5 +1,6 @@
 """The constructors of ``torch.nested``, with its signatures."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable
@@ -9,14 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _C, ops
+from .. import ops
+from .._extension import _C
 from .._private import is_compiling, jagged_dim_of
 from ..ops._common import ragged
+from .blocks import assembled, blocks_of, widened
 from .checks import expected, known, larger, longest, require_all
-from .layout import as_ragged, offsets_from
+from .layout import as_ragged, listed, offsets_from
 from .type import RaggedTensor, own_alias, wrap
 
 Device = torch.device | str | int | None
+Dims = int | tuple[int, ...]
 _shape = operator.attrgetter("shape")
 _dtype_and_rank = operator.attrgetter("dtype", "ndim")
 
@@ -26,19 +30,38 @@ def _check_layout(layout: torch.layout | None) -> None:
         raise RuntimeError(f"layout must be torch.jagged, torch.strided or None, but is {layout}.")
 
 
-def _varying_dim(items: list[Any]) -> int:
-    """The dim of the batch on which the items differ, or 1."""
+def _varying_dim(items: list[Any]) -> Dims:
+    """The dim or dims of the batch on which the items differ, or 1."""
     shapes = [item.shape for item in items] if is_compiling() else list(set(map(_shape, items)))
     first = shapes[0]
     if any(len(shape) != len(first) for shape in shapes):
         return 1  # the operator names the item
-    varying = [d for d in range(len(first)) if any(known(shape[d] != first[d]) for shape in shapes)]
-    return varying[0] + 1 if varying else 1
+    return _as_dims([d + 1 for d in range(len(first)) if any(known(shape[d] != first[d]) for shape in shapes)] or 1)
 
 
-def _from_tensors(items: list[Tensor], dim: int | None, device: Device) -> RaggedTensor:
+def _as_dims(given: Any) -> Dims:
+    dims = sorted(listed(given))
+    if not dims or dims[0] < 1 or len(set(dims)) != len(dims):
+        raise ValueError(f"jagged_dim must be at least 1, without repeats, but is {given}: dim 0 is the batch.")
+    return dims[0] if len(dims) == 1 else tuple(dims)
+
+
+def _from_blocks(items: list[Tensor], dims: tuple[int, ...], device: Device) -> RaggedTensor:
+    own = [d - 1 for d in dims]
+    values = ops.join_blocks(items, own).to(device).movedim(own[0], -1)
+    if is_compiling():
+        rows = [[x.shape[d] for d in own] for x in items]
+        extents = [functools.reduce(larger, [row[i] for row in rows]) for i in range(len(own))]
+        return wrap(values, torch.tensor(rows, device=values.device), tuple(extents), dims)
+    sizes = np.array(list(map(operator.itemgetter(*own), map(_shape, items))), np.int64)
+    return wrap(values, torch.from_numpy(sizes).to(values.device), tuple(sizes.max(0).tolist()), dims)
+
+
+def _from_tensors(items: list[Tensor], dim: Dims | None, device: Device) -> RaggedTensor:
     if dim is None:
         dim = _varying_dim(items) if items and items[0].dim() > 1 else 1
+    if isinstance(dim, tuple):
+        return _from_blocks(items, dim, device)
     if dim == 1:
         values, offsets = ops.nested_tensor(items, device=None if device is None else torch.device(device))
         if offsets.is_cpu and not is_compiling():
@@ -69,17 +92,21 @@ def _alike(items: list[Any]) -> bool:
     return len(forms) <= 1
 
 
-def _from_items(items: Iterable[Any], dtype: torch.dtype | None, device: Device, dim: int | None) -> RaggedTensor:
-    items = list(items)
-    if dim is not None and dim < 1:
-        raise ValueError(f"jagged_dim must be at least 1, but is {dim}: dim 0 is the batch.")
+def _rows_alike(lists: list[Any]) -> bool:
+    """Whether lists differ in their lengths alone, going by their first rows."""
+    first = next(filter(None, lists), [0])[0]
+    return not isinstance(first, list | tuple) or len(set(map(np.shape, map(operator.itemgetter(0), filter(None, lists))))) == 1
+
+
+def _from_items(items: Iterable[Any], dtype: torch.dtype | None, device: Device, dim: Dims | None) -> RaggedTensor:
+    items, dim = list(items), None if dim is None else _as_dims(dim)
     kinds = {type(item) for item in items} if is_compiling() else set(map(type, items))
     all_tensors = all(issubclass(kind, Tensor) for kind in kinds)
     if (all_tensors or kinds == {np.ndarray}) and not _alike(items):
         batch = _from_tensors(_mixed_as_tensors(items, dtype), dim, device)
     elif all_tensors:
         batch = _from_tensors(items, dim, device)
-    elif kinds <= {list, tuple} and dim in (None, 1):
+    elif kinds <= {list, tuple} and (dim == 1 or (dim is None and _rows_alike(items))):
         tokens = None if is_compiling() else _C.read_token_lists(items)
         # torch.tensor raises for a number that does not fit, where a cast would wrap it.
         if tokens is not None and (dtype in (None, torch.int64) or torch.equal(tokens[0].to(dtype).long(), tokens[0])):
@@ -90,8 +117,7 @@ def _from_items(items: Iterable[Any], dtype: torch.dtype | None, device: Device,
                 list(map(len, items)),
                 1,
             )
-    elif kinds == {np.ndarray}:
-        dim = dim or _varying_dim(items)
+    elif kinds == {np.ndarray} and isinstance(dim := dim or _varying_dim(items), int):
         joined = np.concatenate(items, dim - 1)  # takes any strides and byte order
         batch = _from_joined(torch.from_numpy(joined), list(map(operator.itemgetter(dim - 1), map(_shape, items))), dim)
     else:
@@ -122,11 +148,11 @@ def nested_tensor(
     device: Device = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
-    jagged_dim: int | None = None,
+    jagged_dim: Dims | None = None,
 ) -> RaggedTensor:
     """Copies tensors, NumPy arrays or lists into a batch with no history.
 
-    The items may differ in one dim. ``jagged_dim`` names it, counting the batch as 0, in case they happen to be equal.
+    ``jagged_dim`` names the dim or dims on which the items differ, in case they happen to be equal. The batch is 0.
     """
     _check_layout(layout)
     with torch.no_grad():
@@ -142,7 +168,7 @@ def as_nested_tensor(
     device: Device = None,
     layout: torch.layout | None = None,
     *,
-    jagged_dim: int | None = None,
+    jagged_dim: Dims | None = None,
 ) -> RaggedTensor:
     """A batch that keeps the history of its items. A dense or jagged tensor is not copied, if its strides allow."""
     _check_layout(layout)
@@ -157,9 +183,11 @@ def as_nested_tensor(
         batch = _from_items(ts.unbind(), None, None, jagged_dim)
     else:
         dim = 1 if jagged_dim is None else jagged_dim
-        if not 1 <= dim < ts.dim():
+        dims = sorted(listed(dim))
+        if not 1 <= dims[0] <= dims[-1] < ts.dim():
             raise RuntimeError(f"as_nested_tensor: a tensor of shape {tuple(ts.shape)} cannot be ragged on dim {dim}.")
-        batch = as_ragged(ts, dim)
+        batch = as_ragged(ts, dims[0])
+        batch = batch if len(dims) == 1 else assembled(*widened(blocks_of(batch), _as_dims(dims)))
     return batch if dtype is None and device is None else batch.to(device=device, dtype=dtype)  # type: ignore[return-value]
 
 
@@ -219,6 +247,24 @@ def nested_tensor_from_jagged(
             lambda i: f"it is {max_seqlen}, but item {i} has {found[i]} rows",
         )
     return wrap(own_alias(values), offsets, max_seqlen, dim)
+
+
+def nested_tensor_from_padded(padded: Tensor, lengths: Any, jagged_dim: Dims | None = None) -> RaggedTensor:
+    """Copies the items out of a batch that is padded on the right, and keeps its shape and history.
+
+    ``lengths`` is ``(B,)`` for dim 1, or ``(B, k)`` for the last ``k`` dims, unless ``jagged_dim`` names others.
+    """
+    sizes = torch.as_tensor(lengths, device=padded.device)
+    default = 1 if sizes.dim() == 1 else tuple(range(padded.dim() - sizes.shape[-1], padded.dim()))
+    dims = listed(_as_dims(default if jagged_dim is None else jagged_dim))
+    sizes = sizes[:, None] if sizes.dim() == 1 else sizes
+    if dims[-1] >= padded.dim() or sizes.shape[1:] != (len(dims),):
+        raise ValueError(
+            f"nested_tensor_from_padded: lengths of shape {tuple(sizes.shape)} on dims {tuple(dims)} "
+            f"do not fit the shape {tuple(padded.shape)}."
+        )
+    values = ops.unpad_blocks(padded.movedim(dims, list(range(dims[0], dims[0] + len(dims)))), sizes, dims[0] - 1)
+    return assembled(values.movedim(dims[0] - 1, -1), sizes.long().clone(), dims, [padded.shape[d] for d in dims])
 
 
 def narrow(

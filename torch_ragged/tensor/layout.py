@@ -8,26 +8,40 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import ops
 from ..ops._common import ragged
+from .blocks import cut_to_blocks, ragged_operand
 from .checks import check_same_lengths, expected, known, larger, longest
-from .type import RaggedTensor, renew, unwrap, wrap
-
-
-def max_length(x: RaggedTensor) -> int:
-    return x.shape[x._dim]
+from .type import RaggedTensor, max_length, own_alias, renew, rows_dim, unwrap, wrap
 
 
 def total_rows(x: RaggedTensor) -> int:
-    return x._data.shape[x._dim - 1]
+    return x._data.shape[rows_dim(x)]
 
 
 def like(x: RaggedTensor, values: Tensor) -> RaggedTensor:
     """New values for the rows of ``x``."""
-    return wrap(values, x._offsets, x.shape[x._dim], x._dim)
+    return wrap(values, x._offsets, max_length(x), x._dim)
 
 
-def view_of(x: RaggedTensor, values: Tensor, dim: int | None = None) -> RaggedTensor:
+def view_of(x: RaggedTensor, values: Tensor, dim: Any = None) -> RaggedTensor:
     """The same, for values that may share memory with ``x``, or have their ragged dim elsewhere."""
-    return wrap(values, x._offsets, x.shape[x._dim], x._dim if dim is None else dim, x)
+    return wrap(values, x._offsets, max_length(x), x._dim if dim is None else dim, x)
+
+
+def time_first(x: RaggedTensor) -> RaggedTensor:
+    """The view (T, B, ...) of a batch that is ragged on dim 1."""
+    return view_of(x, own_alias(unwrap(x)), 0)
+
+
+def batch_first(x: RaggedTensor) -> RaggedTensor:
+    """The way back from ``time_first``."""
+    return view_of(x, own_alias(unwrap(x)), 1)
+
+
+def for_autocast(x: Tensor) -> Tensor:
+    """An operand of a matrix product, in the dtype that autocast would give it."""
+    kind = x.device.type
+    lowers = torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(kind)) if lowers else x
 
 
 def each(result: Any, convert: Any) -> Any:
@@ -86,14 +100,15 @@ def finish(x: RaggedTensor, values: Tensor, result: Any) -> Any:
     if result is values:
         return renew(x)
     if isinstance(result, Tensor):
-        return wrap(result, x._offsets, x.shape[x._dim], x._dim)
+        return like(x, result)
     return each(result, lambda part: like(x, part))
 
 
 def dense_operand(x: RaggedTensor, dense: Tensor) -> Tensor:
     """``dense``, which broadcasts against the padded form, in a form that broadcasts against the values."""
     rank, dim = x.dim(), x._dim
-    if dense.dim() < rank - dim:
+    several = isinstance(dim, tuple)
+    if dense.dim() < (1 if several else rank - (dim or 1)):
         return dense
     if dense.is_nested:
         raise TypeError("an operand is one of torch's nested tensors. Convert it with torch_ragged.as_nested_tensor.")
@@ -102,13 +117,16 @@ def dense_operand(x: RaggedTensor, dense: Tensor) -> Tensor:
             f"a dense operand of shape {tuple(dense.shape)} has more dims than the ragged one, {tuple(x.shape)}."
         )
     dense = dense[(None,) * (rank - dense.dim())]
-    per_item, per_row = not known(dense.shape[0] == 1), not known(dense.shape[dim] == 1)
-    if (per_item and not expected(dense.shape[0] == x.shape[0])) or (
-        per_row and not expected(dense.shape[dim] == x.shape[dim])
-    ):
+    spanned = [d for d in ((0, *dim) if several else (0, dim or 1)) if not known(dense.shape[d] == 1)]
+    if not all(expected(dense.shape[d] == x.shape[d]) for d in spanned):
         raise RuntimeError(
             f"a dense operand of shape {tuple(dense.shape)} does not broadcast to the ragged shape {tuple(x.shape)}."
         )
+    if several:
+        return cut_to_blocks(x, dense)
+    if dim == 0:
+        return dense_operand(batch_first(x), dense.transpose(0, 1))
+    per_item, per_row = 0 in spanned, dim in spanned
     if not per_item and not per_row:
         return dense[0]
     dense = dense.movedim(dim, 1)
@@ -126,14 +144,18 @@ def dense_operand(x: RaggedTensor, dense: Tensor) -> Tensor:
 def operand(x: RaggedTensor, other: Any) -> Any:
     """An argument of a function on ``x``, as one for the same function on its values."""
     if isinstance(other, RaggedTensor):
-        if other is not x:
-            if other._dim != x._dim or other._data.dim() != x._data.dim():
-                raise RuntimeError(
-                    f"ragged tensors of shapes {tuple(x.shape)} and {tuple(other.shape)}, "
-                    f"ragged on dims {x._dim} and {other._dim}, do not combine."
-                )
+        if other is x:
+            return unwrap(other)
+        if isinstance(x._dim, tuple):
+            if other._dim != 0 and other.dim() == x.dim() and (values := ragged_operand(x, other)) is not None:
+                return values
+        elif other._dim == x._dim and other._data.dim() == x._data.dim():
             check_same_lengths(x._offsets, other._offsets)
-        return unwrap(other)
+            return unwrap(other)
+        raise RuntimeError(
+            f"ragged tensors of shapes {tuple(x.shape)} and {tuple(other.shape)}, "
+            f"ragged on dims {x._dim} and {other._dim}, do not combine."
+        )
     return dense_operand(x, other) if isinstance(other, Tensor) else other
 
 
@@ -143,9 +165,12 @@ def leading(arguments: Any) -> RaggedTensor:
     for argument in arguments:
         if not isinstance(argument, RaggedTensor):
             continue
-        if first is None:
+        if first is None or len(listed(argument._dim)) > len(listed(first._dim)):
             first = argument
-        elif not known(argument.shape[argument._dim] == first.shape[first._dim]):
-            first = wrap(unwrap(first), first._offsets, larger(max_length(first), max_length(argument)), first._dim)
+        elif argument._dim == first._dim:
+            pairs = list(zip(listed(max_length(first)), listed(max_length(argument)), strict=True))
+            if not all(known(a == b) for a, b in pairs):
+                sizes = tuple([larger(a, b) for a, b in pairs])
+                first = wrap(unwrap(first), first._offsets, sizes if len(sizes) > 1 else sizes[0], first._dim)
     assert first is not None
     return first

@@ -6,29 +6,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import ops
 from .constructors import nested_tensor_from_jagged
 from .layout import max_length
 from .registry import Function, rule
-from .type import RaggedTensor
+from .type import RaggedTensor, wrap
 
-FORMAT_VERSION = 1
+# Version 1 holds one ragged dim, and version 2 several.
+_FIELDS: dict[int, dict[str, type]] = {
+    1: {"values": Tensor, "offsets": Tensor, "ragged_dim": int, "max_length": int, "requires_grad": bool},
+    2: {"values": Tensor, "sizes": Tensor, "ragged_dim": tuple, "max_length": tuple, "requires_grad": bool},
+}
+
+
+def _damaged(fault: str) -> RuntimeError:
+    return RuntimeError(f"The saved RaggedTensor is damaged: {fault}.")
+
+
+def _load_blocks(values: Tensor, sizes: Tensor, dims: tuple[int, ...], extents: tuple[int, ...]) -> RaggedTensor:
+    total = int(ops.block_offsets(sizes)[-1])
+    if not all(type(n) is int and n >= 0 for n in dims + extents) or not 2 <= len(dims) == len(extents) == sizes.shape[1]:
+        raise _damaged(f"its ragged_dim {dims} and max_length {extents} do not fit sizes of shape {tuple(sizes.shape)}")
+    if values.layout != torch.strided or values.shape[-1:] != (total,) or values.device != sizes.device:
+        raise _damaged(f"its values have shape {tuple(values.shape)}, but its sizes add up to {total}")
+    if len(set(dims)) != len(dims) or min(dims) < 1 or max(dims) >= values.dim() + len(dims):
+        raise _damaged(f"its ragged_dim {dims} does not fit values of shape {tuple(values.shape)}")
+    if (sizes > sizes.new_tensor(extents, dtype=torch.int64)).any():
+        raise _damaged(f"an item is larger than its max_length {extents}")
+    return wrap(values, sizes.long(), extents, dims)
 
 
 def load_ragged_tensor(state: dict[str, Any]) -> RaggedTensor:
     """Rebuilds a saved RaggedTensor, and checks it. Saved files call this by name."""
     version = state.get("version") if isinstance(state, dict) else None
-    if version != FORMAT_VERSION:
+    if type(version) is not int or version not in _FIELDS:
         raise RuntimeError(
             f"The saved RaggedTensor has format version {version!r}, "
-            f"but this release of torch_ragged reads version {FORMAT_VERSION}."
+            f"but this release of torch_ragged reads versions up to {max(_FIELDS)}."
         )
-    kinds = {"values": Tensor, "offsets": Tensor, "ragged_dim": int, "max_length": int, "requires_grad": bool}
-    for name, kind in kinds.items():
+    for name, kind in _FIELDS[version].items():
         if not isinstance(state.get(name), kind):
-            raise RuntimeError(f"The saved RaggedTensor is damaged: its {name} is not a {kind.__name__}.")
-    x = nested_tensor_from_jagged(
-        state["values"].detach(), state["offsets"], None, state["ragged_dim"], None, state["max_length"]
-    )
+            raise _damaged(f"its {name} is not a {kind.__name__}")
+    values, dim, length = state["values"].detach(), state["ragged_dim"], state["max_length"]
+    if version == 1:
+        x = nested_tensor_from_jagged(values, state["offsets"], None, dim, None, length)
+    else:
+        x = _load_blocks(values, state["sizes"], dim, length)
     return x.requires_grad_(state["requires_grad"])  # type: ignore[return-value]
 
 
@@ -37,10 +60,11 @@ torch.serialization.add_safe_globals([load_ragged_tensor])
 
 
 def _state(x: RaggedTensor) -> dict[str, Any]:
+    several = isinstance(x._dim, tuple)
     return {
-        "version": FORMAT_VERSION,
+        "version": 2 if several else 1,
         "values": x._data.detach(),
-        "offsets": x._offsets,
+        "sizes" if several else "offsets": x._offsets,
         "ragged_dim": x._dim,
         "max_length": max_length(x),
         "requires_grad": x.requires_grad,

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from .. import _C, ops
+from .. import ops
+from .._extension import _C
 from .._private import DYNAMIC_DIMS, as_plain_tensors, excuse_hidden_sizes, in_func_transform, is_compiling, view_base
 from ..ops._common import Number, Side
 from .checks import expected
-from .registry import RULES, Unsupported, unsupported
+from .registry import MULTI_RULES, RULES, TIME_FIRST_RULES, Unsupported, unsupported
 
 aten = torch.ops.aten
 # What autograd, the compiler and DataLoader do to a tensor by themselves. All else is a rule.
@@ -35,14 +36,15 @@ class RaggedTensor(Tensor):
 
     _data: Tensor  # the items, joined along the ragged dim; its dim d - 1 is our dim d
     _offsets: Tensor
-    _dim: int  # the ragged dim
+    _dim: Any  # the ragged dim
+    _rules = RULES
     _tracked: Tensor | None = None  # _data with its history
     _node: Any = None  # the grad_fn for which _tracked holds; a custom in-place Function replaces it
     _origin: list[Any] | None = None  # see _backward_of_wrap
     _views: Any = None  # the live wrappers that share this one's memory
 
     @staticmethod
-    def __new__(cls, data: Tensor, offsets: Tensor, max_length: int, dim: int) -> "RaggedTensor":  # noqa: ANN001
+    def __new__(cls, data: Tensor, offsets: Tensor, max_length: Any, dim: Any) -> "RaggedTensor":  # noqa: ANN001
         return _new(data, offsets, max_length, dim)
 
     @property
@@ -55,8 +57,8 @@ class RaggedTensor(Tensor):
         return torch.jagged
 
     @property
-    def ragged_dim(self) -> int:
-        """The dim along which the items differ."""
+    def ragged_dim(self) -> Any:
+        """The dim along which the items differ, or a tuple of them."""
         return self._dim
 
     def offsets(self) -> Tensor:
@@ -69,26 +71,27 @@ class RaggedTensor(Tensor):
 
     def with_values(self, values: Tensor) -> "RaggedTensor":
         """A batch with these lengths and other values."""
-        total = self._data.shape[self._dim - 1]
+        along = rows_dim(self)
+        total = self._data.shape[along]
         if (
             isinstance(values, RaggedTensor)
-            or values.dim() < self._dim
-            or not expected(values.shape[self._dim - 1] == total)
+            or (values.dim() != along + 1 if isinstance(self._dim, tuple) else values.dim() <= along)
+            or not expected(values.shape[along] == total)
         ):
             raise ValueError(
-                f"with_values: expected a dense tensor of size {total} on dim {self._dim - 1}, "
+                f"with_values: expected a dense tensor of size {total} on dim {along}, "
                 f"but got shape {tuple(values.shape)}."
             )
-        return wrap(own_alias(values), self._offsets.to(values.device), self.shape[self._dim], self._dim)
+        return wrap(own_alias(values), self._offsets.to(values.device), max_length(self), self._dim)
 
     def positions(self) -> "RaggedTensor":
         """Each row's position within its item, of shape ``(B, T)``."""
-        positions = ops.positions(self._offsets, self._data.shape[self._dim - 1])
+        positions = ops.positions(self._offsets, self._data.shape[rows_dim(self)])
         return wrap(positions, self._offsets, self.shape[self._dim], 1)
 
     def padding_mask(self, side: Side = "right") -> Tensor:
         """A dense ``(B, T)`` mask that is True at the padding, as torch's ``key_padding_mask`` is."""
-        real = self._offsets.new_zeros(1, dtype=torch.bool).expand(self._data.shape[self._dim - 1])
+        real = self._offsets.new_zeros(1, dtype=torch.bool).expand(self._data.shape[rows_dim(self)])
         return ops.to_padded(real, self._offsets, True, self.shape[self._dim], side=side)
 
     def to_torch_nested(self) -> Tensor:
@@ -112,25 +115,25 @@ class RaggedTensor(Tensor):
     def _length_as_size(self) -> Tensor:
         """The compiler finds a size that depends on data only in the shape of an inner tensor."""
         with as_plain_tensors():
-            holder = self._offsets.new_empty(self.shape[self._dim], 0)
-        setattr(holder, DYNAMIC_DIMS, {0})
+            holder = _holder(self._offsets, max_length(self))
+        setattr(holder, DYNAMIC_DIMS, set(range(holder.dim() - 1)))
         return holder
 
-    def __tensor_flatten__(self) -> tuple[list[str], int]:
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
         if "torch._dynamo" in sys.modules:
             from . import _in_graph  # noqa: F401
         return ["_data", "_offsets", "_length_as_size"], self._dim
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], dim: int, size: torch.Size, stride: Any) -> "RaggedTensor":
-        x = _C.new_wrapper(RaggedTensor, inner["_data"], inner["_offsets"], size[dim], dim)
+    def __tensor_unflatten__(inner: dict[str, Tensor], dim: Any, size: torch.Size, stride: Any) -> "RaggedTensor":
+        x = _bare(inner["_data"], inner["_offsets"], _on_dims(size, dim), dim)
         x._length_as_size = inner["_length_as_size"]
         return x
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with as_plain_tensors():
-            rule = RULES.get(func)
+            rule = cls._rules.get(func)
             if rule is not None:
                 result = (
                     rule(func, *args, **{_ALIASES.get(k, k): v for k, v in kwargs.items()})
@@ -162,23 +165,100 @@ class RaggedTensor(Tensor):
             return (
                 x
                 if func.overloadpacket in (aten.add_, aten.copy_)
-                else cls(data, x._offsets.to(data.device), x.shape[x._dim], x._dim)
+                else cls(data, x._offsets.to(data.device), max_length(x), x._dim)
             )
 
 
 setattr(RaggedTensor, DYNAMIC_DIMS, {0, 1})  # so that the second batch needs no second compile
 
 
-def _new(data: Tensor, offsets: Tensor, max_length: int, dim: int) -> RaggedTensor:
-    x = _C.new_wrapper(RaggedTensor, data, offsets, max_length, dim)
-    if dim != 1:
-        setattr(x, DYNAMIC_DIMS, {0, dim})
-    if type(data) is not Tensor:
-        x._length_as_size = offsets.new_empty(max_length, 0)  # now, while the graph is being traced
+class TimeFirstTensor(RaggedTensor):
+    """A batch after ``transpose(0, 1)``, as attention and recurrent layers take it. Its values are those of (B, T, ...)."""
+
+    _rules = TIME_FIRST_RULES
+
+    def to_torch_nested(self) -> Tensor:
+        raise unsupported("to_torch_nested", "with the batch as dim 1")
+
+
+class MultiRaggedTensor(RaggedTensor):
+    """A batch whose items differ along several dims. ``values()`` has the dense dims, and then all ragged ones as one.
+
+    Its ``_offsets``, ``_dim`` and padded lengths are the sizes, dims and extents of ``blocks.Blocks``.
+    """
+
+    _rules = MULTI_RULES
+
+    @property
+    def ragged_dim(self) -> tuple[int, ...]:
+        return tuple(sorted(self._dim))
+
+    def offsets(self) -> Tensor:
+        return ops.block_offsets(self._offsets)
+
+    def lengths(self) -> Tensor:
+        """A row for each item, with its size on each ragged dim."""
+        return torch.stack([self._offsets[:, self._dim.index(d)] for d in sorted(self._dim)], 1)
+
+    def positions(self) -> RaggedTensor:
+        raise unsupported("positions", "with several ragged dims")
+
+    def padding_mask(self, side: Side = "right") -> Tensor:
+        """A dense mask that is True at the padding. It has the batch and the ragged dims."""
+        if side != "right":
+            raise unsupported("padding_mask", f"with several ragged dims and side='{side}'")
+        real = self._offsets.new_zeros(1, dtype=torch.bool).expand(self._data.shape[-1])
+        return ops.pad_blocks(real, self.lengths(), 0, _on_dims(self.shape, tuple(sorted(self._dim))), True)
+
+    def to_torch_nested(self) -> Tensor:
+        """A copy in torch's strided layout."""
+        return torch.nested.as_nested_tensor(list(self.unbind()))
+
+
+def _on_dims(shape: Any, dim: Any) -> Any:
+    return tuple([shape[d] for d in dim]) if isinstance(dim, tuple) else shape[dim]
+
+
+def max_length(x: RaggedTensor) -> Any:
+    """The size of the ragged dim, or of each."""
+    return _on_dims(x.shape, x._dim)
+
+
+def rows_dim(x: RaggedTensor) -> int:
+    """The dim of the values along which the items are joined."""
+    return x._data.dim() - 1 if isinstance(x._dim, tuple) else max(x._dim - 1, 0)
+
+
+def _holder(offsets: Tensor, max_length: Any) -> Tensor:
+    return offsets.new_empty(*(max_length if isinstance(max_length, tuple) else (max_length,)), 0)
+
+
+def _bare(data: Tensor, offsets: Tensor, max_length: Any, dim: Any) -> RaggedTensor:
+    if isinstance(dim, tuple):
+        shape = [offsets.shape[0], *data.shape[:-1]]
+        for level in sorted(range(len(dim)), key=dim.__getitem__):
+            shape.insert(dim[level], max_length[level])
+        x = _C.new_shaped_wrapper(MultiRaggedTensor, data, shape)
+    elif dim == 0:
+        x = _C.new_shaped_wrapper(TimeFirstTensor, data, [max_length, offsets.shape[0] - 1, *data.shape[1:]])
+    else:
+        return _C.new_wrapper(RaggedTensor, data, offsets, max_length, dim)
+    x._data, x._offsets, x._dim = data, offsets, dim
     return x
 
 
-def _backward_of_wrap(origin: list[Any], grad: Tensor) -> Tensor:
+def _new(data: Tensor, offsets: Tensor, max_length: Any, dim: Any) -> RaggedTensor:
+    if dim == 1:
+        x = _C.new_wrapper(RaggedTensor, data, offsets, max_length, dim)
+    else:
+        x = _bare(data, offsets, max_length, dim)
+        setattr(x, DYNAMIC_DIMS, {0, *dim} if isinstance(dim, tuple) else {0, dim or 1})
+    if type(data) is not Tensor:
+        x._length_as_size = _holder(offsets, max_length)  # now, while the graph is being traced
+    return x
+
+
+def _backward_of_wrap(origin: list[Any], dim: Any, grad: Any) -> Tensor:
     """``origin`` holds the values' base and its grad_fn when they were wrapped, until ``renew`` empties it."""
     if origin and origin[0].grad_fn is not origin[1]:
         raise RuntimeError(
@@ -186,11 +266,13 @@ def _backward_of_wrap(origin: list[Any], grad: Tensor) -> Tensor:
             "the tensor was also passed whole to a compiled function or a custom Function. Make the change on the "
             "RaggedTensor itself, or pass x.with_values(x.values())."
         )
+    if grad._dim != dim:
+        raise RuntimeError(f"The gradient of a RaggedTensor must be ragged on dim {dim}, but is on {grad._dim}.")
     with as_plain_tensors():
         return _unwrap(grad)
 
 
-def _backward_of_unwrap(offsets: Tensor, max_length: int, dim: int, grad: Tensor) -> Tensor:
+def _backward_of_unwrap(offsets: Tensor, max_length: Any, dim: Any, grad: Tensor) -> Tensor:
     with as_plain_tensors():
         return _wrap(grad, offsets, max_length, dim)
 
@@ -198,10 +280,10 @@ def _backward_of_unwrap(offsets: Tensor, max_length: int, dim: int, grad: Tensor
 def _link(x: RaggedTensor, values: Tensor) -> None:
     base = view_base(values)
     x._origin = [base, base.grad_fn]
-    x._node = _C.link_history(values, x, partial(_backward_of_wrap, x._origin))
+    x._node = _C.link_history(values, x, partial(_backward_of_wrap, x._origin, x._dim))
 
 
-def _wrap(values: Tensor, offsets: Tensor, max_length: int, dim: int, viewed: Any = None) -> RaggedTensor:
+def _wrap(values: Tensor, offsets: Tensor, max_length: Any, dim: Any, viewed: Any = None) -> RaggedTensor:
     if not values.requires_grad or in_func_transform():
         x = _new(values, offsets, max_length, dim)
     else:
@@ -224,7 +306,7 @@ def _unwrap(x: Any) -> Tensor:
     if node is not None and node is x._node:
         return x._tracked
     values = x._data.detach()
-    _C.link_history(x, values, partial(_backward_of_unwrap, x._offsets, x.shape[x._dim], x._dim))
+    _C.link_history(x, values, partial(_backward_of_unwrap, x._offsets, max_length(x), x._dim))
     if node is not None:  # a leaf would be kept alive by its own values
         x._tracked, x._node = values, node
     return values
@@ -243,7 +325,7 @@ def _renew(x: Any) -> RaggedTensor:
     return x
 
 
-def wrap(values: Tensor, offsets: Tensor, max_length: int, dim: int, viewed: Any = None) -> RaggedTensor:
+def wrap(values: Tensor, offsets: Tensor, max_length: Any, dim: Any, viewed: Any = None) -> RaggedTensor:
     """A batch of checked parts. If ``values`` may be a view of a RaggedTensor's values, ``viewed`` is that tensor."""
     if is_dynamo_compiling():
         from . import _in_graph  # noqa: F401

@@ -18,11 +18,13 @@
 #include <cstring>
 #include <functional>
 #include <limits>
+#include <memory>
 #include <numeric>
 #include <tuple>
 #include <vector>
 
 #include "cpu/schedule.h"
+#include "cpu/shares.h"
 
 #if defined(__x86_64__) || defined(_M_X64)
 #define RAGGED_X86

@@ -28,6 +28,35 @@ void matmul_typed(const Products& products) {
   });
 }
 
+template <class T>
+void matmul_blocks_typed(const BlockProducts& p) {
+  constexpr int64_t kPieceRows = 96;
+  const auto cost = [&](int64_t item) {
+    return (p.sizes[3 * item] + 4.0) * (p.sizes[3 * item + 1] + 4.0) * (p.sizes[3 * item + 2] + 8.0);
+  };
+  for_each_share(p.out_offsets.items, p.heads, cost, {}, [&](const Share& share, int64_t) {
+    for (int64_t head = share.head; head < share.end_head; ++head) {
+      for (int64_t item = share.first; item < share.last; ++item) {
+        const int64_t rows = p.sizes[3 * item], inner = p.sizes[3 * item + 1], columns = p.sizes[3 * item + 2];
+        const auto matrix = [&](const Matrices& of, int64_t height, int64_t width) {
+          const T* data = static_cast<const T*>(of.data) + head * of.offsets.total + of.offsets[item];
+          return of.transposed ? Matrix<T>{data, 1, height} : Matrix<T>{data, width, 1};
+        };
+        T* out = static_cast<T*>(p.out) + head * p.out_offsets.total + p.out_offsets[item];
+        for (int64_t row = 0; row < rows && columns > 0; row += kPieceRows) {
+          if (!share.owns(row / kPieceRows)) continue;
+          gemm(lesser(kPieceRows, rows - row), inner, columns, matrix(p.a, rows, inner).from(row, 0),
+               matrix(p.b, inner, columns), out + row * columns, columns, false);
+        }
+      }
+    }
+  });
+}
+
+inline void matmul_blocks(const BlockProducts& products) {
+  products.dtype == c10::kFloat ? matmul_blocks_typed<float>(products) : matmul_blocks_typed<double>(products);
+}
+
 inline void matmul(const Products& products) {
   products.batch.dtype == c10::kFloat ? matmul_typed<float>(products) : matmul_typed<double>(products);
 }

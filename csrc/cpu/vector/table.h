@@ -1,6 +1,7 @@
 // The kernels of the instruction set that CPU_CAPABILITY names.
 #pragma once
 
+#include "cpu/vector/attention.h"
 #include "cpu/vector/cumsum.h"
 #include "cpu/vector/matmul.h"
 #include "cpu/vector/reduce.h"
@@ -11,8 +12,9 @@
 namespace ragged::cpu::CPU_CAPABILITY {
 
 const VectorKernels& kernels() {
-  static const VectorKernels table{{cumsum, matmul, nullptr, nullptr},
+  static const VectorKernels table{{cumsum, matmul, matmul_blocks, nullptr, nullptr},
                                    {keys, gather, copy_indices, match},
+{attention, attention_backward},
                                    reduce,
                                    reduce_backward,
                                    softmax,

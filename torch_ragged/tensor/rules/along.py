@@ -14,7 +14,7 @@ from .indexing import take
 from .shape import expand
 
 
-def _item_dim(func: Any, x: RaggedTensor, dim: int | None) -> int:
+def item_dim(func: Any, x: RaggedTensor, dim: int | None) -> int:
     if dim is None or (dim := wrapped_dim(dim, x.dim())) == 0:
         raise unsupported(func, "across the batch, or without a dim,")
     return dim
@@ -22,7 +22,7 @@ def _item_dim(func: Any, x: RaggedTensor, dim: int | None) -> int:
 
 def _dense_dim(func: Function, x: RaggedTensor, dim: int | None) -> int:
     """The dim of the values."""
-    dim = _item_dim(func, x, dim)
+    dim = item_dim(func, x, dim)
     if dim == x._dim:
         raise unsupported(func, "along the ragged dim")
     return dim - 1
@@ -32,7 +32,7 @@ def _dense_dim(func: Function, x: RaggedTensor, dim: int | None) -> int:
 def softmax(
     func: Function, input: RaggedTensor, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0
 ) -> RaggedTensor:
-    dim, name = _item_dim(func, input, dim), func.__name__.removeprefix("special_")
+    dim, name = item_dim(func, input, dim), func.__name__.removeprefix("special_")
     if dim != input._dim:
         return like(input, func(unwrap(input), dim - 1, dtype=dtype))
     rows = rows_of(input)
@@ -45,7 +45,7 @@ def softmax(
 
 @rule("cumsum")
 def cumsum(func: Function, input: RaggedTensor, dim: int, *, dtype: Any = None) -> RaggedTensor:
-    if (dim := _item_dim(func, input, dim)) != input._dim:
+    if (dim := item_dim(func, input, dim)) != input._dim:
         return like(input, func(unwrap(input), dim - 1, dtype=dtype))
     rows = rows_of(input)
     return from_rows(
@@ -58,7 +58,7 @@ def cumsum(func: Function, input: RaggedTensor, dim: int, *, dtype: Any = None) 
 def sort(
     func: Function, input: RaggedTensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> Any:
-    if (dim := _item_dim(func, input, dim)) != input._dim:
+    if (dim := item_dim(func, input, dim)) != input._dim:
         return each(
             func(unwrap(input), dim=dim - 1, descending=descending, stable=bool(stable)), lambda part: like(input, part)
         )
@@ -70,7 +70,7 @@ def sort(
 
 @rule("topk")
 def topk(func: Function, input: RaggedTensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    if (dim := _item_dim(func, input, dim)) != input._dim:
+    if (dim := item_dim(func, input, dim)) != input._dim:
         return each(func(unwrap(input), k, dim - 1, largest, sorted), lambda part: like(input, part))
     values, indices = ops.topk(rows_of(input), input._offsets, k, largest)
     return torch.return_types.topk((values.movedim(1, dim), indices.movedim(1, dim)))
@@ -117,7 +117,7 @@ def _for_each_row(func: Function, x: RaggedTensor, other: Any) -> Any:
 @rule("gather")
 def gather(func: Function, input: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Tensor:
     x = input if isinstance(input, RaggedTensor) else index
-    if (dim := _item_dim(func, x, dim)) != x._dim:
+    if (dim := item_dim(func, x, dim)) != x._dim:
         return like(x, _for_each_row(func, x, input).gather(dim - 1, _for_each_row(func, x, index)))
     source, chosen = (part if isinstance(part, RaggedTensor) else as_ragged(part, dim) for part in (input, index))
     if source._dim != chosen._dim or source.dim() != chosen.dim():
@@ -137,7 +137,7 @@ def gather(func: Function, input: Any, dim: int, index: Any, *, sparse_grad: boo
 @rule("take_along_dim")
 def take_along_dim(func: Function, input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     x: Any = input if isinstance(input, RaggedTensor) else indices
-    dim = _item_dim(func, x, dim)
+    dim = item_dim(func, x, dim)
     size = [-1 if d == dim else max(input.shape[d], indices.shape[d]) for d in range(x.dim())]
     wide = [
         expand(func, part, size) if isinstance(part, RaggedTensor) else part.expand(size) for part in (input, indices)

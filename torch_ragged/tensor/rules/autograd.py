@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from ..._private import with_rules
-from ..checks import check_same_lengths
+from ..._private import as_plain_tensors, with_rules
 from ..layout import like, listed, max_length, operand
 from ..registry import Function, rule
 from ..type import RaggedTensor, unwrap, wrap
@@ -55,7 +54,7 @@ def set_data(func: Function, input: RaggedTensor, data: RaggedTensor) -> None:
         raise RuntimeError(
             "The data of a RaggedTensor can only be set to a RaggedTensor of its shape, dtype and device."
         )
-    check_same_lengths(input._offsets, data._offsets)
+    operand(input, data)  # checks the lengths
     input._data, input._tracked, input._node = data._data, None, None
 
 
@@ -63,8 +62,8 @@ def set_data(func: Function, input: RaggedTensor, data: RaggedTensor) -> None:
 def set_grad(func: Function, input: RaggedTensor, grad: Tensor | None) -> None:
     if grad is not None and not isinstance(grad, RaggedTensor):
         raise TypeError("The grad of a RaggedTensor must be a RaggedTensor or None.")
-    operand(input, grad)  # checks the lengths
-    func(input, grad)
+    values = operand(input, grad)  # checks the lengths
+    func(input, grad if grad is None or grad._dim == input._dim else like(input, values))
 
 
 @rule("backward")
@@ -111,9 +110,12 @@ def register_hook(func: Function, input: RaggedTensor, hook: Callable[[Tensor], 
 
     def on_values(values: Tensor | None) -> Tensor | None:
         result = None if values is None else hook(wrap(values, *rows))
-        if result is not None and not isinstance(result, RaggedTensor):
+        if values is None or result is None:
+            return None
+        if not isinstance(result, RaggedTensor):
             raise TypeError(f"A hook on a RaggedTensor must return one or None, but got {type(result).__name__}.")
-        return None if result is None else result.values()
+        with as_plain_tensors():
+            return operand(wrap(values, *rows), result)
 
     return _tracked(input).register_hook(on_values)
 

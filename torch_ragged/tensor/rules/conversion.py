@@ -11,7 +11,7 @@ from ... import ops
 from ..._private import is_compiling
 from ...ops._common import Number, Side
 from ..checks import expected, known
-from ..layout import max_length, rows_of
+from ..layout import batch_first, like, listed, max_length, rows_of
 from ..registry import RULES, Function, rule, unsupported
 from ..type import RaggedTensor, own_alias, unwrap, wrap
 
@@ -67,7 +67,7 @@ def values(func: Function, input: RaggedTensor) -> Tensor:
 
 @rule("to_padded_tensor", torch.nested.to_padded_tensor)
 def to_padded_tensor(
-    func: Function,
+    func: Any,
     input: RaggedTensor,
     padding: Number,
     output_size: Sequence[int] | None = None,
@@ -77,13 +77,22 @@ def to_padded_tensor(
 ) -> Tensor:
     shape, dim = input.shape, input._dim
     size = shape if output_size is None else output_size
+    if dim == 0 and len(size) > 1:
+        size = [size[1], size[0], *size[2:]]
+        return to_padded_tensor(func, batch_first(input), padding, size, side=side, truncate=truncate).transpose(0, 1)
     if len(size) != len(shape) or not all(
         d == dim or expected(size[d] >= (0 if truncate else shape[d])) for d in range(len(shape))
     ):
         raise RuntimeError(f"to_padded_tensor: output_size {tuple(size)} does not hold the shape {tuple(shape)}.")
-    padded = ops.to_padded(rows_of(input), input._offsets, padding, size[dim], side=side, truncate=truncate)
-    if dim != 1:
-        padded = padded.movedim(1, dim).contiguous()
+    if isinstance(dim, tuple):
+        if side != "right" or truncate:
+            raise unsupported("to_padded_tensor", "with several ragged dims and side or truncate")
+        first = min(dim)
+        padded = ops.pad_blocks(unwrap(input).movedim(-1, first - 1), input._offsets, first - 1, [size[d] for d in dim], padding)
+        padded = padded.movedim(list(range(first, first + len(dim))), dim).contiguous()
+    else:
+        padded = ops.to_padded(rows_of(input), input._offsets, padding, size[dim], side=side, truncate=truncate)
+        padded = padded if dim == 1 else padded.movedim(1, dim).contiguous()
     if output_size is None:
         return padded
     extra = [amount for d in reversed(range(len(shape))) for amount in (0, size[d] - padded.shape[d])]
@@ -106,18 +115,18 @@ RULES.update(dict.fromkeys((Tensor.numpy, Tensor.apply_, Tensor.map_, Tensor.map
 
 @rule("__repr__ __format__")
 def describe(func: Function, input: RaggedTensor, *_: Any, **__: Any) -> str:
-    data, count = input._data, input.shape[0]
-    header = f"shape={tuple(input.shape)}, ragged_dim={input._dim}, dtype={input.dtype}"
+    data, count, dim = input._data, input.shape[0], input._dim
+    header = f"shape={tuple(input.shape)}, ragged_dim={tuple(sorted(dim)) if isinstance(dim, tuple) else dim}, dtype={input.dtype}"
     header += f", device='{input.device}'" * (not data.is_cpu) + ", requires_grad=True" * input.requires_grad
-    if data.is_meta or type(data) is not Tensor or is_compiling():
+    if dim == 0 or data.is_meta or type(data) is not Tensor or is_compiling():
         return f"RaggedTensor(..., {header})"
     half = PRINTED_ITEMS // 2
     shown = range(count) if count <= PRINTED_ITEMS else [*range(half), None, *range(count - half, count)]
     items, lengths = [], []
     for i in shown:
-        start, end = (0, 0) if i is None else input._offsets[i : i + 2].tolist()
-        items.append("..." if i is None else _printed(data.detach().narrow(input._dim - 1, start, end - start)))
-        lengths.append("..." if i is None else str(end - start))
+        item = None if i is None else input._rules[Tensor.__getitem__](func, like(input, data.detach()), i)
+        items.append("..." if item is None else _printed(item))
+        lengths.append("..." if item is None else " x ".join(str(item.shape[d - 1]) for d in sorted(listed(dim))))
     body = "".join(f"  {item},\n" for item in items)
     return f"RaggedTensor([\n{body}], lengths=[{', '.join(lengths)}], {header})"
 

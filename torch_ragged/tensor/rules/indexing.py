@@ -14,7 +14,7 @@ from ..type import RaggedTensor, renew, unwrap, wrap
 from .shape import unsqueeze
 
 
-def _is_everything(key: Any) -> bool:
+def is_everything(key: Any) -> bool:
     return isinstance(key, slice) and key.start is None and key.stop is None and key.step is None
 
 
@@ -101,7 +101,7 @@ def _key(key: Any, device: torch.device) -> Any:
     return key.item() if key.dim() == 0 and key.dtype != torch.bool else key
 
 
-def _keys(x: RaggedTensor, index: Any) -> list[Any]:
+def keys_of(x: RaggedTensor, index: Any) -> list[Any]:
     """An entry for each dim that is indexed or passed over, and None for each new dim."""
     keys = [_key(key, x.device) for key in (index if isinstance(index, tuple) else (index,))]
     used = sum([key.dim() if _is_mask(key) else 1 for key in keys if key is not None and key is not Ellipsis])
@@ -141,7 +141,7 @@ def getitem(func: Function, input: Any, index: Any) -> Tensor:
         if not isinstance(index, RaggedTensor) or _is_mask(index):
             raise unsupported("indexing a dense tensor", "by anything but one ragged tensor of integers")
         return like(index, input[unwrap(index)])
-    keys = _keys(input, index)
+    keys = keys_of(input, index)
     if (on_values := _on_values(input, keys)) is not None:
         return unwrap(input)[on_values]
     if keys and keys[0] is not None and not isinstance(keys[0], slice | Tensor):
@@ -157,7 +157,7 @@ def getitem(func: Function, input: Any, index: Any) -> Tensor:
                 if isinstance(result, RaggedTensor)
                 else result.unsqueeze(dim)
             )
-        elif not _is_everything(key):
+        elif not is_everything(key):
             result = (
                 take(result, dim, key) if isinstance(result, RaggedTensor) else result[(slice(None),) * dim + (key,)]
             )
@@ -170,7 +170,7 @@ def setitem(func: Function, input: Any, index: Any, value: Any) -> None:
     if not isinstance(input, RaggedTensor):
         raise unsupported("assignment", "into a dense tensor")
     check_writable(input)
-    keys, values, dim = _keys(input, index), unwrap(input), input._dim
+    keys, values, dim = keys_of(input, index), unwrap(input), input._dim
     if any(key is None for key in keys):
         raise unsupported("assignment", "with None in the index")
     if (on_values := _on_values(input, keys)) is not None:
@@ -186,7 +186,7 @@ def setitem(func: Function, input: Any, index: Any, value: Any) -> None:
 
 
 def _assign(x: RaggedTensor, keys: list[Any], value: Any, values: Tensor, dim: int) -> None:
-    if _is_everything(keys[0]) and _is_everything(keys[dim]):
+    if is_everything(keys[0]) and is_everything(keys[dim]):
         values[tuple(keys[1:])] = operand(getitem(None, like(x, x._data), tuple(keys)), value)  # type: ignore[arg-type]
         return
     # The same index on each element's place in the values says where to write.

@@ -9,13 +9,15 @@ from torch import Tensor
 from ... import ops
 from ..._private import builtin_pad
 from ...ops._common import Number
-from ..checks import known, larger
+from ..blocks import assembled, blocks_of, widened
+from ..checks import known, larger, require_all
 from ..constructors import as_nested_tensor
 from ..layout import (
     as_ragged,
     from_rows,
     leading,
     like,
+    listed,
     max_length,
     offsets_from,
     operand,
@@ -28,12 +30,32 @@ from ..type import RaggedTensor, unwrap, wrap
 from .shape import unsqueeze
 
 
+def _differing_dims(tensors: Sequence[Any]) -> list[int]:
+    """The dims on which the items of all these batches differ."""
+    ragged = [d for x in tensors if isinstance(x, RaggedTensor) for d in listed(x._dim)]
+    shape = tensors[0].shape
+    return [d for d in range(1, len(shape)) if d in ragged or any(known(x.shape[d] != shape[d]) for x in tensors)]
+
+
+def _cat_blocks(batches: list[RaggedTensor], dims: list[int]) -> RaggedTensor:
+    parts = [widened(blocks_of(x), dims) for x in batches]
+    extents = parts[0].extents
+    for part in parts:
+        extents = tuple([larger(a, b) for a, b in zip(extents, part.extents, strict=True)])
+    values, sizes = ops.cat([part.values for part in parts], -1), ops.cat([part.sizes for part in parts])
+    return assembled(values, sizes, dims, extents)
+
+
 @rule("cat concat concatenate", torch.ops.ragged.cat, torch.ops.ragged.cat.default)
 def cat(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> RaggedTensor:
     tensors = [as_nested_tensor(x) if x.is_nested and not isinstance(x, RaggedTensor) else x for x in tensors]
     tensors = [x for x in tensors if isinstance(x, RaggedTensor) or x.dim() != 1 or not known(x.shape[0] == 0)]
     first = next(x for x in tensors if isinstance(x, RaggedTensor))
     dim, ragged_dim = wrapped_dim(dim, first.dim()), first._dim
+    if dim == 0 and all(x.dim() == first.dim() for x in tensors) and len(dims := _differing_dims(tensors)) > 1:
+        return _cat_blocks([x if isinstance(x, RaggedTensor) else as_ragged(x, dims[0]) for x in tensors], dims)
+    if any(isinstance(x, RaggedTensor) and isinstance(x._dim, tuple) for x in tensors):
+        raise unsupported(func, "with several ragged dims, other than of one rank along the batch,")
     for i, x in enumerate(tensors):
         if x.dim() != first.dim() or (isinstance(x, RaggedTensor) and x._dim != ragged_dim):
             raise RuntimeError(
@@ -94,6 +116,17 @@ def pad(
 ) -> RaggedTensor:
     if mode == "constant":
         return constant_pad_nd(func, input, pad, 0 if value is None else value)
-    if len(pad) // 2 >= input.dim() - input._dim:
-        raise unsupported(func, f"of the ragged dim in mode '{mode}'")
-    return like(input, func(unwrap(input)[None], pad, mode, value)[0])
+    if len(pad) // 2 < input.dim() - input._dim:
+        return like(input, func(unwrap(input)[None], pad, mode, value)[0])
+    if len(pad) != 2 or min(pad) < 0 or mode not in ("reflect", "replicate", "circular"):
+        raise unsupported(func, f"of the ragged dim in mode '{mode}' by {tuple(pad)}")
+    lengths, least = input._offsets.diff(), 1 if mode == "replicate" else max(max(pad) + (mode == "reflect"), 1)
+    require_all(lengths >= least, f"pad: mode '{mode}' needs {least} rows", lambda i: f"item {i} has {lengths[i]}")
+    offsets, total = offsets_from(lengths + sum(pad)), total_rows(input) + input.shape[0] * sum(pad)
+    row, last = ops.positions(offsets, total) - pad[0], ops.spread(lengths - 1, offsets, total)
+    if mode == "circular":
+        row = row % (last + 1)
+    else:
+        row = last - (last - row.abs()).abs() if mode == "reflect" else row.clamp_min(0).minimum(last)
+    rows = rows_of(input).index_select(0, row + ops.spread(input._offsets[:-1], offsets, total))
+    return from_rows(input, rows, offsets, max_length(input) + sum(pad))

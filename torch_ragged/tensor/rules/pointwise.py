@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..blocks import assembled, blocks_of, reordered
 from ..layout import check_writable, finish, leading, like, operand, view_of
 from ..registry import Function, rule, unsupported
 from ..type import RaggedTensor, renew, unwrap
@@ -126,6 +127,8 @@ def compare(func: Function, input: Any, other: Any, *args: Any, **kwargs: Any) -
     if not isinstance(input, RaggedTensor) or not isinstance(other, RaggedTensor):
         raise unsupported(func, "with a dense tensor")
     if func in (torch.equal, Tensor.equal):
+        if isinstance(input._dim, tuple) and isinstance(other._dim, tuple) and sorted(input._dim) == sorted(other._dim):
+            other = assembled(*reordered(blocks_of(other), input._dim))
         return (
             input._dim == other._dim
             and torch.equal(input._offsets, other._offsets)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ... import ops
 from ..checks import check_same_lengths, expected, known
-from ..layout import dense_operand, leading, like, max_length, offsets_from, rows_of, total_rows
+from ..layout import dense_operand, for_autocast, leading, like, max_length, offsets_from, rows_of, total_rows
 from ..registry import Function, rule, unsupported
 from ..type import RaggedTensor, unwrap, wrap
+from .block_products import block_matmul, involves_blocks
 
 Labelled = tuple[Tensor, str]
 
@@ -38,12 +39,6 @@ def _arranged(tensor: Tensor, labels: str, wanted: str) -> Tensor:
     return tensor[tuple([slice(None) if label in labels else None for label in wanted])]
 
 
-def _for_autocast(x: Tensor) -> Tensor:
-    kind = x.device.type
-    lowers = torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64
-    return x.to(torch.get_autocast_dtype(kind)) if lowers else x
-
-
 def _per_item(x: RaggedTensor, a: Labelled, b: Labelled, batch: str, row: str, out: str) -> Labelled:
     """A matrix product for each item. ``a`` has rows; ``b`` has rows too if ``out`` has none, and else the batch."""
     (a_tensor, a_labels), (b_tensor, b_labels) = a, b
@@ -59,7 +54,7 @@ def _per_item(x: RaggedTensor, a: Labelled, b: Labelled, batch: str, row: str, o
 
     def grouped(operand: Labelled, *groups: str) -> Tensor:
         order = "".join(groups)
-        whole = _arranged(_for_autocast(operand[0]), operand[1], order).expand([sizes[label] for label in order])
+        whole = _arranged(for_autocast(operand[0]), operand[1], order).expand([sizes[label] for label in order])
         return whole.reshape([math.prod([sizes[label] for label in group]) for group in groups])
 
     # Each head is an item of its own, and dims that go with the rows are more rows.
@@ -143,6 +138,8 @@ def einsum(func: Function, equation: str, *tensors: Any) -> Tensor:
 @rule("matmul bmm __matmul__", torch.linalg.matmul)
 def matmul(func: Function, input: Tensor, other: Any = None, *, mat2: Any = None) -> Tensor:
     other = mat2 if other is None else other
+    if involves_blocks(input, other):
+        return block_matmul(input, other)
     shared_matrix = not isinstance(other, RaggedTensor) and other.dim() in (1, 2)
     if shared_matrix and isinstance(input, RaggedTensor) and input._dim < input._data.dim():
         return like(input, unwrap(input) @ other)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..checks import expected, known
-from ..layout import leading, like, listed, max_length, operand, total_rows, view_of, wrapped_dim
+from ..layout import batch_first, leading, like, listed, max_length, operand, time_first, total_rows, view_of, wrapped_dim
 from ..registry import Function, rule, unsupported
 from ..type import RaggedTensor, own_alias, unwrap, wrap
 
@@ -19,8 +19,18 @@ def _sizes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
 
 
 def permuted(func: Any, x: RaggedTensor, order: list[int]) -> RaggedTensor:
+    if sorted(order) != list(range(x.dim())):
+        raise RuntimeError(f"permute: {tuple(order)} is not an order of the {x.dim()} dims.")
+    if x._dim == 0:
+        return permuted(func, batch_first(x), [1 - d if d < 2 else d for d in order])
+    if order[0] == x._dim and order[1] == 0:
+        return time_first(permuted(func, x, [0, x._dim, *order[2:]]))
     if order[0] != 0:
-        raise unsupported(func, "of the batch dim")
+        raise unsupported(func, "of the batch dim, other than to (T, B, ...),")
+    if isinstance(x._dim, tuple):
+        dense = [d for d in range(1, x.dim()) if d not in x._dim]
+        values = unwrap(x).permute([*[dense.index(d) for d in order if d in dense], len(dense)])
+        return view_of(x, values, tuple([order.index(d) for d in x._dim]))
     return view_of(x, unwrap(x).permute([d - 1 for d in order[1:]]), order.index(x._dim))
 
 
@@ -35,8 +45,8 @@ def transpose(func: Any, input: RaggedTensor, dim0: int, dim1: int) -> RaggedTen
     a, b, dim = wrapped_dim(dim0, rank), wrapped_dim(dim1, rank), input._dim
     if a == b:
         return input
-    if a == 0 or b == 0:
-        raise unsupported(func, "of the batch dim")
+    if a == 0 or b == 0 or dim == 0 or isinstance(dim, tuple):
+        return permuted(func, input, [b if d == a else a if d == b else d for d in range(rank)])
     return view_of(input, unwrap(input).transpose(a - 1, b - 1), b if dim == a else a if dim == b else dim)
 
 

@@ -1,0 +1,69 @@
+"""How the extension is built, by setup.py and by a rebuild for another torch. It imports nothing from the package.
+
+It has CUDA if torch has, and an nvcc of the same major version is found.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import ninja
+import torch
+from setuptools import Extension, setup
+from torch.utils import cpp_extension
+
+
+def find_toolkit() -> tuple[str, str] | None:
+    """The folder and version of a CUDA toolkit that matches torch's."""
+    if torch.version.cuda is None or cpp_extension.CUDA_HOME is None:
+        return None
+    nvcc = shutil.which("nvcc", path=Path(cpp_extension.CUDA_HOME, "bin"))
+    if nvcc is None:
+        return None
+    # The nvcc on PATH may be a wrapper outside the toolkit, so ask it.
+    steps = subprocess.run([nvcc, "--dryrun", "-E", "any.cu"], capture_output=True, text=True, check=True).stderr
+    folder = re.findall(r"_HERE_=(.*)", steps)[0]
+    major, minor = re.findall(r"__CUDACC_VER_M(?:AJ|IN)OR__=(\d+)", steps)[:2]
+    return (str(Path(folder).parent), f"{major}.{minor}") if torch.version.cuda.startswith(f"{major}.") else None
+
+
+def extension(name: str, folder: Path) -> Extension:
+    windows = sys.platform == "win32"
+    # Without OpenMP, at::parallel_for is silently serial.
+    openmp = {"win32": ["/openmp"], "darwin": ["-Xpreprocessor", "-fopenmp"]}.get(sys.platform, ["-fopenmp"])
+    compiler = ["/O2"] if windows else ["-O3", "-g0", "-Wall", "-fvisibility=hidden", "-ffp-contract=off"]
+    nvcc = ["-O3", "--extended-lambda", "--threads=0"]
+    if os.environ.get("TORCH_RAGGED_WERROR") == "1":
+        compiler.append("/WX" if windows else "-Werror")
+        nvcc.append("--Werror=all-warnings")
+    sources = sorted(folder.rglob("*.cpp"))
+    macros = [("RAGGED_TORCH_VERSION", torch.__version__), ("TORCH_ASSERT_ONLY_METHOD_OPERATORS", "1")]
+    kind = cpp_extension.CppExtension
+    if toolkit := find_toolkit():
+        cpp_extension.CUDA_HOME, version = toolkit
+        if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
+            os.environ["TORCH_CUDA_ARCH_LIST"] = "7.5;8.0;9.0+PTX"
+        sources = sorted(folder.rglob("*.cu")) + sources
+        macros.append(("RAGGED_WITH_CUDA", version))
+        kind = cpp_extension.CUDAExtension
+    print(f"torch_ragged: building for torch {torch.__version__}, {'with' if toolkit else 'without'} CUDA")
+    # As system headers, torch's own do not add warnings to ours.
+    system = [] if windows else [f"-isystem{path}" for path in cpp_extension.include_paths()]
+    return kind(
+        name,
+        [str(source) for source in sources],
+        include_dirs=[str(folder.resolve())],
+        depends=[str(path) for pattern in ("*.h", "*.cu") for path in folder.rglob(pattern)],
+        define_macros=macros,
+        extra_compile_args={"cxx": compiler + openmp + system, "nvcc": nvcc},
+    )
+
+
+def run_setup(folder: Path) -> None:
+    """Runs the setuptools command that is on the command line, for the sources in ``folder``."""
+    os.environ["PATH"] += os.pathsep + ninja.BIN_DIR  # the environment may not be activated
+    name = "torch_ragged._C_" + re.sub(r"\W", "_", torch.__version__)
+    setup(ext_modules=[extension(name, folder)], cmdclass={"build_ext": cpp_extension.BuildExtension})

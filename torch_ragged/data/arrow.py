@@ -1,0 +1,100 @@
+"""To and from Arrow's list arrays. Needs ``pyarrow``."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..tensor import RaggedTensor, nested_tensor_from_jagged
+
+
+def from_arrow(array: Any, *, copy: bool | None = None) -> RaggedTensor:
+    """The batch of a list array, whole, sliced or chunked. Lists within the lists must have one size, and are its rows.
+
+    It shares the memory of a single chunk, except of booleans. Read-only memory, such as a mapped file, is copied, since
+    writing to it would crash: ``copy=False`` shares that too, and ``copy=True`` shares nothing.
+    """
+    import pyarrow as pa
+
+    if not isinstance(array, pa.Array | pa.ChunkedArray) or not _is_list(array.type):
+        raise TypeError(f"from_arrow: expected an array of lists, but got {getattr(array, 'type', type(array))}.")
+    if isinstance(array, pa.ChunkedArray):
+        chunks = [chunk for chunk in array.chunks if len(chunk)] or [pa.array([], array.type)]
+    else:
+        chunks = [array]
+    firsts = np.cumsum([0, *map(len, chunks)])
+    parts = [_read(chunk, first, len(chunks) == 1 and copy) for chunk, first in zip(chunks, firsts, strict=False)]
+    if len(parts) == 1:
+        return nested_tensor_from_jagged(parts[0][0], lengths=parts[0][1])
+    values = [rows for rows, _ in parts if len(rows)] or [parts[0][0]]
+    return nested_tensor_from_jagged(ops.cat(values), lengths=ops.cat([lengths for _, lengths in parts]))
+
+
+def _is_list(kind: Any) -> bool:
+    import pyarrow as pa
+
+    lists = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
+    return isinstance(getattr(kind, "storage_type", kind), lists)
+
+
+def _read(chunk: Any, first_row: int, copy: bool | None) -> tuple[Tensor, Tensor]:
+    """The values and lengths of one chunk."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    lengths, row = None, list[int]()
+
+    def row_number(element: int) -> int:
+        if lengths is None:
+            return first_row + element
+        return first_row + int(lengths.cumsum().searchsorted(element // int(np.prod(row)), "right"))
+
+    while True:
+        chunk = getattr(chunk, "storage", chunk)
+        if chunk.null_count:
+            raise ValueError(f"from_arrow: row {row_number(pc.index(chunk.is_null(), True).as_py())} holds a null.")
+        if not _is_list(chunk.type):
+            break
+        sizes = pc.list_value_length(chunk).to_numpy().astype(np.int64)
+        if lengths is None:
+            lengths = sizes
+        elif (unlike := np.flatnonzero(sizes != sizes[:1])).size:
+            raise ValueError(
+                f"from_arrow: inner lists must have one size, but row {row_number(unlike[0])} has one of "
+                f"{sizes[unlike[0]]} after one of {sizes[0]}."
+            )
+        else:
+            row.append(int(sizes[0]) if len(sizes) else getattr(chunk.type, "list_size", 0))
+        chunk = chunk.flatten()
+
+    kind = chunk.type
+    if pa.types.is_null(kind):  # what Arrow infers where all lists are empty
+        chunk = chunk.cast(pa.int64())
+    elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+        raise TypeError(f"from_arrow: the lists must hold numbers or booleans, but hold {kind}.")
+    if copy is None:
+        copy = len(chunk) > 0 and not chunk.buffers()[1].is_mutable
+    numbers = chunk.to_numpy(zero_copy_only=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # pyarrow marks all as read-only
+        values = torch.from_numpy(numbers.copy() if copy or not numbers.flags.aligned else numbers)
+    assert lengths is not None
+    return values.view(int(lengths.sum()), *row), torch.from_numpy(lengths)
+
+
+def to_arrow(batch: RaggedTensor) -> Any:
+    """A large list array, with fixed-size lists for the dims of a row. It shares contiguous values on the CPU."""
+    import pyarrow as pa
+
+    if not isinstance(batch, RaggedTensor) or batch.ragged_dim != 1:
+        raise TypeError("to_arrow: expected a RaggedTensor that is ragged on dim 1 alone.")
+    values = batch.values()
+    if values.dtype == torch.bfloat16 or values.is_complex() or 0 in values.shape[1:]:
+        raise TypeError(f"to_arrow: Arrow has no type for {values.dtype} rows of shape {tuple(values.shape[1:])}.")
+    rows = pa.array(values.flatten().numpy(force=True))
+    for size in reversed(values.shape[1:]):
+        rows = pa.FixedSizeListArray.from_arrays(rows, size)
+    return pa.LargeListArray.from_arrays(batch.offsets().long().numpy(force=True), rows)
