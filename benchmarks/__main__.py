@@ -60,5 +60,13 @@ def write_page(path: Path, results: list[report.Result]) -> None:
     )
 
 
-CASES = [*copying.cases(), *sparse.cases(), *tensor.cases(), *items.cases(), *attention.cases(), *loading.cases(), *models.cases()]
+CASES = [
+    *copying.cases(),
+    *sparse.cases(),
+    *tensor.cases(),
+    *items.cases(),
+    *attention.cases(),
+    *loading.cases(),
+    *models.cases(),
+]
 main()

@@ -68,7 +68,9 @@ def seconds_per_call(call: Call, repeats: int, device: str) -> float:
 
 def peak_bytes(call: Call, device: str) -> int:
     """The most that one call adds to what torch's allocator holds."""
-    with torch.autograd.profiler.profile(use_device=None if device == "cpu" else device, profile_memory=True) as profile:
+    with torch.autograd.profiler.profile(
+        use_device=None if device == "cpu" else device, profile_memory=True
+    ) as profile:
         call()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     own = sorted((event.start_ns(), event.nbytes()) for event in events if event.device_type().name.lower() == device)
@@ -84,7 +86,7 @@ def take_turns(calls: dict[str, Call], first: dict[str, float], device: str) -> 
             if turn >= 3 and sum(times[name]) > 0.15:
                 continue
             last = times[name][-1] if turn else first[name]
-            if last < 0.1:
+            if last < 0.5:
                 call()  # undoes what the contender before did to the caches
             times[name].append(seconds_per_call(call, max(1, int(ROUND_SECONDS / last)), device))
     return {name: statistics.median(samples) for name, samples in times.items()}

@@ -95,7 +95,9 @@ class Recommender(nn.Module):
         return self.score(F.scaled_dot_product_attention(candidate, keys, values, mask) * candidate)
 
 
-def training_step(kind: type[nn.Module], lengths: Callable[[], Tensor], compiled: bool, device: str, trains: bool) -> Contest:
+def training_step(
+    kind: type[nn.Module], lengths: Callable[[], Tensor], compiled: bool, device: str, trains: bool
+) -> Contest:
     ids = torch_ragged.nested_tensor([torch.randint(1000, (n,)) for n in lengths()], device=device)
     model = kind().to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)  # so that each step has the same result
@@ -115,7 +117,10 @@ def training_step(kind: type[nn.Module], lengths: Callable[[], Tensor], compiled
 
 def cases() -> Iterator[Case]:
     yield Case("MiniLM", "512 paragraphs", embed_paragraphs, False, False)
-    for kind, lengths in {Encoder: partial(log_normal, 64, 60, 512), Recommender: partial(log_normal, 1024, 12, 200)}.items():
+    for kind, lengths in {
+        Encoder: partial(log_normal, 64, 60, 512),
+        Recommender: partial(log_normal, 1024, 12, 200),
+    }.items():
         for compiled in (False, True):
             name = f"{kind.__name__.lower()}, {'compiled' if compiled else 'eager'}"
             yield Case("training step", name, partial(training_step, kind, lengths, compiled), False, False)

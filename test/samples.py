@@ -97,7 +97,7 @@ def invert_permutation(x):
 
 @sample
 def attention(x):
-    rows = [x.leaf(x.total, heads, 8) for heads in (4, 2, 2)]
+    rows = [x.leaf(x.total, heads, 16) for heads in (4, 2, 2)]
     return *rows, x.offsets, x.offsets.clone(), x.leaf(x.longest + 20, x.longest + 20), 0.0, True
 
 

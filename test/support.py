@@ -108,5 +108,7 @@ def assert_same_training(actual, expected, inputs, tolerance=1e-8):
     inputs, weights = list(inputs), [torch.randn_like(y) if y.requires_grad else None for y in results[1]]
     if inputs and any(weight is not None for weight in weights):
         losses = [sum((y * w).sum() for y, w in zip(ys, weights, strict=True) if w is not None) for ys in results]
-        grads = [torch.autograd.grad(loss, inputs, materialize_grads=True, retain_graph=True) for loss in losses]
-        torch.testing.assert_close(*grads, atol=tolerance, rtol=tolerance)
+        wanted = torch.autograd.grad(losses[1], inputs, materialize_grads=True, retain_graph=True)
+        torch.testing.assert_close(
+            torch.autograd.grad(losses[0], inputs, materialize_grads=True), wanted, atol=tolerance, rtol=tolerance
+        )

@@ -117,7 +117,9 @@ def test_a_nan_or_inf_stays_in_its_item(device, value):
     q, k, v = (torch.rand(12, 1, 8, device=device) for _ in range(3))
     k[5, 0, 0] = value
     out = ops.attention(q, k, v, offsets := offsets_of([4, 5, 3], device), offsets)
-    assert out.isnan().flatten(1).all(1).tolist() == out.isnan().flatten(1).any(1).tolist() == [0] * 4 + [1] * 5 + [0] * 3
+    assert (
+        out.isnan().flatten(1).all(1).tolist() == out.isnan().flatten(1).any(1).tolist() == [0] * 4 + [1] * 5 + [0] * 3
+    )
 
 
 def test_a_huge_bias_on_a_whole_row_has_the_right_gradient(device):
@@ -130,7 +132,9 @@ def test_a_huge_bias_on_a_whole_row_has_the_right_gradient(device):
 def test_results_repeat_bit_for_bit(device):
     offsets = offsets_of([30] * 40, device)
     inputs = [leaf(*shape, device=device, dtype=torch.float32) for shape in [(1200, 2, 16)] * 3 + [(30, 30)]]
-    runs = [torch.autograd.grad(ops.attention(*inputs[:3], offsets, offsets, inputs[3]).sum(), inputs) for _ in range(3)]
+    runs = [
+        torch.autograd.grad(ops.attention(*inputs[:3], offsets, offsets, inputs[3]).sum(), inputs) for _ in range(3)
+    ]
     assert_same(runs[0], runs[1])
     assert_same(runs[0], runs[2])
 
@@ -182,7 +186,9 @@ def fused_calls():
 
     def flash(q, k, v, q_offsets, k_offsets, max_q, max_k, p, causal, debug, *, scale, **window):
         calls.append("flash")
-        assert q.itemsize == 2 and q.stride(2) == 1 and max_q >= q_offsets.diff().max() and max_k >= k_offsets.diff().max()
+        assert (
+            q.itemsize == 2 and q.stride(2) == 1 and max_q >= q_offsets.diff().max() and max_k >= k_offsets.diff().max()
+        )
         sides = window["window_size_left"], window["window_size_right"]
         out = each_item(q, k, v, *lengths(q_offsets, k_offsets), None, causal, scale, sides, from_the_end=True)
         return out, *[q.new_empty(0)] * 4

@@ -42,7 +42,9 @@ def shapes(draw):
     return draw(st.lists(each, min_size=1, max_size=5)), tuple(d + 1 for d, flag in enumerate(ragged) if flag)
 
 
-@given(shapes(), st.sampled_from(WIDTHS), st.sampled_from(["contiguous", "reversed", "gaps"]), st.integers(0, 2), st.data())
+@given(
+    shapes(), st.sampled_from(WIDTHS), st.sampled_from(["contiguous", "reversed", "gaps"]), st.integers(0, 2), st.data()
+)
 def test_to_padded_and_back(device, form, dtype, layout, extra, data):
     parts = [make(shape, dtype, device, layout) for shape in form[0]]
     order = data.draw(st.permutations(range(parts[0].dim())))
@@ -67,17 +69,31 @@ def test_gradients_of_the_operators(device):
         check_gradients(lambda a, b, flags=flags: ops.matmul_blocks(a, b, sizes, *flags), *operands)
 
 
-@given(st.lists(st.tuples(*[st.sampled_from([0, 1, 5, 16, 40, 110])] * 3), min_size=1, max_size=3), st.booleans(), st.booleans())
+@given(
+    st.lists(st.tuples(*[st.sampled_from([0, 1, 5, 16, 40, 110])] * 3), min_size=1, max_size=3),
+    st.booleans(),
+    st.booleans(),
+)
 def test_matmul_blocks_matches_each_item(device, sizes, transpose_a, transpose_b):
     a, b = ([torch.randn(2, *size[i : i + 2], device=device) for size in sizes] for i in (0, 1))
-    flat = [torch.cat([(x.mT if flag else x).flatten(1) for x in xs], 1) for xs, flag in ((a, transpose_a), (b, transpose_b))]
+    flat = [
+        torch.cat([(x.mT if flag else x).flatten(1) for x in xs], 1)
+        for xs, flag in ((a, transpose_a), (b, transpose_b))
+    ]
     actual = ops.matmul_blocks(*flat, torch.tensor(sizes, device=device), transpose_a, transpose_b)
-    torch.testing.assert_close(actual, torch.cat([(x @ y).flatten(1) for x, y in zip(a, b, strict=True)], 1), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        actual, torch.cat([(x @ y).flatten(1) for x, y in zip(a, b, strict=True)], 1), atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
     ("sizes", "message"),
-    [([[2, -3], [0, 0]], "must not be negative"), ([[2, 2], [1, 1]], "must end at"), ([[6, 1], [0, 0]], "has size 6"), ([[2**62, 4], [1, 1]], "overflows")],
+    [
+        ([[2, -3], [0, 0]], "must not be negative"),
+        ([[2, 2], [1, 1]], "must end at"),
+        ([[6, 1], [0, 0]], "has size 6"),
+        ([[2**62, 4], [1, 1]], "overflows"),
+    ],
 )
 def test_bad_sizes(device, rejects_contents, sizes, message):
     with rejects_contents(message):
@@ -140,7 +156,9 @@ def test_each_item_as_if_alone(real_device, name):
 def test_reductions_over_the_batch_count_real_elements():
     parts = images()
     x, flat = nested.as_nested_tensor(parts), torch.cat([part.flatten(1) for part in parts], 1)
-    assert_same_training([x.mean(), x.sum((0, 2, 3)), x.mean((2, 3))[1]], [flat.mean(), flat.sum(1), parts[1].mean((1, 2))], parts)
+    assert_same_training(
+        [x.mean(), x.sum((0, 2, 3)), x.mean((2, 3))[1]], [flat.mean(), flat.sum(1), parts[1].mean((1, 2))], parts
+    )
 
 
 @pytest.mark.parametrize("shape", [(4, 5), (4, 1, 1, 5), (3, 4, 1), (4, 3, 4, 5), (4, 1, 1, 1)])
@@ -173,7 +191,10 @@ def by_hand(q, k, v, dropout=0.0):
 
 @pytest.mark.parametrize("heads", [(), (2,)])
 def test_attention_by_hand(real_device, heads):
-    parts = [[leaf(*heads, n, 4, device=real_device) for n in lengths] for lengths in ([3, 0, 5, 2], [4, 2, 1, 0], [4, 2, 1, 0])]
+    parts = [
+        [leaf(*heads, n, 4, device=real_device) for n in lengths]
+        for lengths in ([3, 0, 5, 2], [4, 2, 1, 0], [4, 2, 1, 0])
+    ]
     batches = [nested.as_nested_tensor(each) for each in parts]
     assert_same_training(by_hand(*batches), list(map(by_hand, *parts)), [x for each in parts for x in each])
     assert not torch.equal(by_hand(*batches, 0.5), by_hand(*batches))
@@ -200,7 +221,14 @@ def test_saving():
 
 @pytest.mark.parametrize(
     "change",
-    [{"ragged_dim": (2, 2)}, {"ragged_dim": (2, 9)}, {"max_length": (1, 1)}, {"max_length": (9,)}, {"values": torch.zeros(3, 2)}, {"sizes": None}],
+    [
+        {"ragged_dim": (2, 2)},
+        {"ragged_dim": (2, 9)},
+        {"max_length": (1, 1)},
+        {"max_length": (9,)},
+        {"values": torch.zeros(3, 2)},
+        {"sizes": None},
+    ],
 )
 def test_a_damaged_file_raises(change):
     load, (state,) = nested.nested_tensor(images()).__reduce_ex__(2)
@@ -258,7 +286,11 @@ def attention_block(x):
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize(
     ("function", "joined_inside", "backend"),
-    [(normalised_and_padded, False, "inductor"), (normalised_and_padded, True, "aot_eager"), (attention_block, False, "inductor")],
+    [
+        (normalised_and_padded, False, "inductor"),
+        (normalised_and_padded, True, "aot_eager"),
+        (attention_block, False, "inductor"),
+    ],
 )
 def test_compiles_whole(real_device, function, joined_inside, backend):
     def run(x):

@@ -72,7 +72,9 @@ def test_collate_names_the_fault(samples, dims, message):
 def test_workers(start):
     samples = [{"ids": torch.arange(n), "image": torch.ones(n, n + 1)} for n in range(6)]
     join = functools.partial(collate, jagged_dims={"image": (1, 2)})
-    batches = list(DataLoader(samples, 3, collate_fn=join, num_workers=1, multiprocessing_context=start, pin_memory=True))
+    batches = list(
+        DataLoader(samples, 3, collate_fn=join, num_workers=1, multiprocessing_context=start, pin_memory=True)
+    )
     for name in samples[0]:
         assert [item for batch in batches for item in batch[name].tolist()] == [x[name].tolist() for x in samples]
         assert batches[0][name].is_pinned() if torch.cuda.is_available() else batches[0][name].is_shared()
@@ -81,7 +83,9 @@ def test_workers(start):
 @given(st.lists(st.integers(0, 20), max_size=80), st.integers(20, 60), st.integers(1, 4), st.booleans())
 def test_the_sampler_yields_each_sample_once(lengths, budget, ranks, shuffle):
     try:
-        plans = [list(TokenBatchSampler(lengths, budget, shuffle=shuffle, rank=r, num_replicas=ranks)) for r in range(ranks)]
+        plans = [
+            list(TokenBatchSampler(lengths, budget, shuffle=shuffle, rank=r, num_replicas=ranks)) for r in range(ranks)
+        ]
     except ValueError:
         alone = len(TokenBatchSampler(lengths, budget, shuffle=shuffle))
         assert -(-alone // ranks) * ranks > len(lengths)

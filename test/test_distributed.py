@@ -114,9 +114,21 @@ def test_two_processes(tmp_path):
 @pytest.mark.large
 def test_the_example_resumes_to_the_same_weights(tmp_path):
     def train(folder, steps):
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+        launcher = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            "--nproc-per-node=2",
+        ]
         script = Path(__file__).parents[1] / "docs/examples/distributed_training.py"
-        subprocess.run([*launcher, script, tmp_path / folder, f"--steps={steps}"], env=os.environ | LOOPBACK, check=True, timeout=300)
+        subprocess.run(
+            [*launcher, script, tmp_path / folder, f"--steps={steps}"],
+            env=os.environ | LOOPBACK,
+            check=True,
+            timeout=300,
+        )
         return torch.load(tmp_path / folder / "checkpoint.pt")
 
     whole, first = train("whole", 6), train("resumed", 3)

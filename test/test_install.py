@@ -66,7 +66,9 @@ def test_without_a_compiler_it_gives_the_command(start_import):
 def test_an_sdist_has_every_source(tmp_path):
     ignored = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
-    wanted = {str(path.relative_to(source)) for folder in ("csrc", "torch_ragged") for path in (source / folder).rglob("*.*")}
+    wanted = {
+        str(path.relative_to(source)) for folder in ("csrc", "torch_ragged") for path in (source / folder).rglob("*.*")
+    }
     subprocess.run([sys.executable, "setup.py", "-q", "sdist"], cwd=source, check=True, capture_output=True)
     with tarfile.open(next(source.glob("dist/*.tar.gz"))) as archive:
         assert wanted <= {name.partition("/")[2] for name in archive.getnames()}

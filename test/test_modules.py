@@ -64,7 +64,9 @@ def test_attention_follows_autocast():
         assert nn.MultiheadAttention(8, 2, batch_first=True)(x, x, x)[0].dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("options", [{}, {"kdim": 6, "vdim": 6, "bias": False}, {"add_bias_kv": True, "add_zero_attn": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"kdim": 6, "vdim": 6, "bias": False}, {"add_bias_kv": True, "add_zero_attn": True}]
+)
 @pytest.mark.parametrize("weights", ["none", "mean", "each head"])
 @pytest.mark.parametrize("training", [True, False])
 def test_multihead_attention(real_device, options, weights, training):
@@ -142,7 +144,9 @@ def test_a_time_first_batch():
     y = x.transpose(0, 1)
     assert y.shape == (3, 3, 4) and y.ragged_dim == 0
     assert_same(y.to_padded_tensor(0), x.to_padded_tensor(0).transpose(0, 1))
-    assert_same_training((y * table + y).permute(1, 2, 0), [(p * table[: len(p), 0] + p).T for p in parts], [*parts, table])
+    assert_same_training(
+        (y * table + y).permute(1, 2, 0), [(p * table[: len(p), 0] + p).T for p in parts], [*parts, table]
+    )
     for call in (lambda: y[0], lambda: y.sum(0), lambda: y + x, lambda: x + y, lambda: y.tolist(), lambda: y.view(-1)):
         with pytest.raises((NotImplementedError, RuntimeError), match=r"batch as dim 1|do not combine"):
             call()
@@ -171,7 +175,9 @@ def test_recurrent_modules(real_device, lengths, batch_first, kind, options):
 
     out, last = run(batch(parts) if batch_first else batch(parts).transpose(0, 1), states)
     each = [
-        run(x, [s[:, i].contiguous() for s in states]) if len(x) else (x.new_zeros(0, widths[0] * directions), [s[:, i] for s in states])
+        run(x, [s[:, i].contiguous() for s in states])
+        if len(x)
+        else (x.new_zeros(0, widths[0] * directions), [s[:, i] for s in states])
         for i, x in enumerate(parts)
     ]
     expected = [y for y, _ in each], [torch.stack(s, 1) for s in zip(*[s for _, s in each], strict=True)]
@@ -207,9 +213,18 @@ window_lengths = st.lists(st.sampled_from([0, 2, 7, 8, 9, 10, 21]), min_size=1, 
 small = st.integers(1, 3)
 
 
-@given(window_lengths, st.integers(1, 4), small, st.sampled_from([0, 1, 4, "same", "valid"]), small, st.sampled_from([1, 2, 4]))
+@given(
+    window_lengths,
+    st.integers(1, 4),
+    small,
+    st.sampled_from([0, 1, 4, "same", "valid"]),
+    small,
+    st.sampled_from([1, 2, 4]),
+)
 def test_conv1d(real_device, lengths, size, stride, padding, dilation, groups):
-    module = nn.Conv1d(4, 8, size, 1 if padding == "same" else stride, padding, dilation, groups).to(real_device).double()
+    module = (
+        nn.Conv1d(4, 8, size, 1 if padding == "same" else stride, padding, dilation, groups).to(real_device).double()
+    )
     check_on_channels(module, lengths, real_device, list(module.parameters()))
 
 
@@ -218,7 +233,9 @@ def test_pooling(real_device, lengths, size, stride, padding, dilation, ceil, op
     padding = min(padding, size // 2)
     assume(average or dilation == 1 or 2 not in lengths)  # a window could then hold padding alone
     module = (
-        nn.AvgPool1d(size, stride, padding, ceil, option) if average else nn.MaxPool1d(size, stride, padding, dilation, option, ceil)
+        nn.AvgPool1d(size, stride, padding, ceil, option)
+        if average
+        else nn.MaxPool1d(size, stride, padding, dilation, option, ceil)
     )
     check_on_channels(module, lengths, real_device)
 
@@ -253,14 +270,21 @@ def test_a_convolution_of_an_empty_batch():
 def test_batch_norm_counts_real_rows(real_device, training):
     ours, dense = (nn.BatchNorm1d(4).to(real_device).double().train(training) for _ in range(2))
     parts = items([3, 0, 6], 4, device=real_device)
-    assert_same_training(ours(batch(parts).transpose(1, 2)).transpose(1, 2), dense(torch.cat(parts)).split([3, 0, 6]), parts)
+    assert_same_training(
+        ours(batch(parts).transpose(1, 2)).transpose(1, 2), dense(torch.cat(parts)).split([3, 0, 6]), parts
+    )
     assert_close(ours.state_dict(), dense.state_dict())
 
 
 class GPT(nn.Module):
     def __init__(self, rotary):
         super().__init__()
-        self.rotary, self.tokens, self.places, self.norm = rotary, nn.Embedding(11, 8), nn.Embedding(40, 8), nn.LayerNorm(8)
+        self.rotary, self.tokens, self.places, self.norm = (
+            rotary,
+            nn.Embedding(11, 8),
+            nn.Embedding(40, 8),
+            nn.LayerNorm(8),
+        )
         self.qkv, self.head = nn.Linear(8, 24), nn.Linear(8, 11)
 
     def forward(self, ids):
@@ -293,8 +317,17 @@ COMPILED = {
     "rotary": lambda: GPT(True),
     "transformer": lambda: SelfAttending(transformer(batch_first=True), 2, tgt_is_causal=True),
     "weights": lambda: SelfAttending(nn.MultiheadAttention(8, 2, batch_first=True), 3),
-    "convolution": lambda: Channels(nn.Conv1d(8, 4, 3, padding=1), nn.BatchNorm1d(4), nn.ReLU(), nn.ConstantPad1d(1, 0)),
-    "strides": lambda: Channels(nn.Conv1d(8, 4, 3, 2, 1), nn.MaxPool1d(2), nn.Conv1d(4, 4, 1), nn.AvgPool1d(2, 1, 1), nn.AdaptiveMaxPool1d(1)),
+    "convolution": lambda: Channels(
+        nn.Conv1d(8, 4, 3, padding=1), nn.BatchNorm1d(4), nn.ReLU(), nn.ConstantPad1d(1, 0)
+    ),
+    "strides": lambda: Channels(
+        nn.Conv1d(8, 4, 3, 2, 1),
+        nn.MaxPool1d(2),
+        nn.Conv1d(4, 4, 3, padding=2, dilation=2),
+        nn.Conv1d(4, 6, 2, 1, 1, groups=2),
+        nn.AvgPool1d(2, 1, 1),
+        nn.AdaptiveMaxPool1d(1),
+    ),
 }
 
 
@@ -310,7 +343,9 @@ COMPILED = {
 )
 def test_compiles_whole(real_device, name, training, backend):
     model = COMPILED[name]()
-    model = (model if isinstance(model, GPT) else nn.Sequential(nn.Embedding(11, 8), model)).to(real_device).train(training)
+    model = (
+        (model if isinstance(model, GPT) else nn.Sequential(nn.Embedding(11, 8), model)).to(real_device).train(training)
+    )
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(model, fullgraph=True, backend=counter)
     for lengths in ([5, 12, 7], [13, 9], [4, 4, 6, 17]):

@@ -45,7 +45,12 @@ def at_real_tokens(output, real):
     def pick(x):
         return x.values() if nested.is_nested(x) else x[real] if x.dim() == 3 else x
 
-    return [pick(x) for value in output.values() for x in (value if isinstance(value, tuple) else [value]) if torch.is_tensor(x)]
+    return [
+        pick(x)
+        for value in output.values()
+        for x in (value if isinstance(value, tuple) else [value])
+        if torch.is_tensor(x)
+    ]
 
 
 @pytest.mark.parametrize("family", CONFIGS)
@@ -64,13 +69,19 @@ def test_equals_the_padded_model(family, head):
             inputs["labels"] = torch.tensor([0, 1, 1, 0]) if "Sequence" in head else labels
         given = inputs
         if form == "ragged":
-            given = {k: nested.masked_select(v, real) if torch.is_tensor(v) and v.dim() == 2 else v for k, v in inputs.items()}
+            given = {
+                k: nested.masked_select(v, real) if torch.is_tensor(v) and v.dim() == 2 else v
+                for k, v in inputs.items()
+            }
         outputs = model(**given), padded(**inputs)
         assert nested.is_nested(outputs[0].hidden_states[0]) == (form == "ragged")
         actual, expected = (at_real_tokens(output, real) for output in outputs)
         assert_close(actual, expected, atol=1e-5, rtol=1e-5)
         losses = [sum(y.sin().sum() for y in ys) for ys in (actual, expected)]
-        grads = [torch.autograd.grad(y, m.parameters(), materialize_grads=True) for y, m in zip(losses, (model, padded), strict=True)]
+        grads = [
+            torch.autograd.grad(y, m.parameters(), materialize_grads=True)
+            for y, m in zip(losses, (model, padded), strict=True)
+        ]
         assert_close(*grads, atol=1e-3, rtol=1e-4)
 
 
@@ -114,7 +125,12 @@ def test_copies_checkpointing_and_tuples(tmp_path):
     model.gradient_checkpointing_enable()
     assert_same_training(model.train()(ids, real, labels=ids).loss, expected.loss, model.parameters())
     model.save_pretrained(tmp_path)
-    assert_close(hf.AutoModelForCausalLM.from_pretrained(tmp_path)(ids, real).logits[real], expected.logits[real], atol=1e-5, rtol=1e-5)
+    assert_close(
+        hf.AutoModelForCausalLM.from_pretrained(tmp_path)(ids, real).logits[real],
+        expected.logits[real],
+        atol=1e-5,
+        rtol=1e-5,
+    )
 
 
 def test_what_it_cannot_serve_raises():
@@ -128,7 +144,9 @@ def test_what_it_cannot_serve_raises():
         "attention_mask": lambda: unpad(tiny("bert"))(ids, torch.ones(4, 1, 8, 8)),
         "pack sequences": lambda: unpad(tiny("llama"))(ids, position_ids=torch.arange(8)[None] % 4),
         "needs padded input": lambda: unpad(tiny("gpt2"))(nested.masked_select(ids, real), use_cache=True),
-        "by its padding": lambda: unpad(tiny("gpt2", "ForSequenceClassification"))(ids.masked_fill(~real, 4), attention_mask=real),
+        "by its padding": lambda: unpad(tiny("gpt2", "ForSequenceClassification"))(
+            ids.masked_fill(~real, 4), attention_mask=real
+        ),
         "padding between": lambda: unpad(tiny("mistral"))(ids, real & (torch.arange(8) != 2)),
     }.items():
         with pytest.raises(NotImplementedError, match=message):
@@ -148,6 +166,15 @@ def test_pretrained_models(name, kind):
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model = unpad(copy.deepcopy(padded))
     for side in ("right", "left"):
-        inputs = tokenizer(["A short one.", "A sentence that takes rather more tokens to say."], padding=True, padding_side=side, return_tensors="pt")
+        inputs = tokenizer(
+            ["A short one.", "A sentence that takes rather more tokens to say."],
+            padding=True,
+            padding_side=side,
+            return_tensors="pt",
+        )
         with torch.no_grad():
-            assert_close(*(at_real_tokens(m(**inputs), inputs["attention_mask"].bool()) for m in (model, padded)), atol=1e-3, rtol=1e-4)
+            assert_close(
+                *(at_real_tokens(m(**inputs), inputs["attention_mask"].bool()) for m in (model, padded)),
+                atol=1e-3,
+                rtol=1e-4,
+            )

@@ -34,7 +34,11 @@ def build(target: Path) -> None:
             f"torch_ragged must be built for torch {torch.__version__}, but there is no C++ compiler '{compiler}'. "
             f"Run: {_GET_A_COMPILER}"
         )
-    print(f"torch_ragged: building once for torch {torch.__version__} in {target.parent}; this takes some minutes.", file=sys.stderr, flush=True)
+    print(
+        f"torch_ragged: building once for torch {torch.__version__} in {target.parent}; this takes some minutes.",
+        file=sys.stderr,
+        flush=True,
+    )
     # A new folder each time, since the compilers of a killed build may still be writing to the last one.
     for stale in target.parent.glob("building-*"):
         shutil.rmtree(stale, ignore_errors=True)

@@ -61,6 +61,22 @@ def hide_static_shape(subclass: type) -> None:
     variable.specialize = staticmethod(without_shape)
 
 
+def show_rules_to_modules(subclass: type) -> None:
+    """The front end denies that a tensor made in the graph has rules, so nn.Transformer would take its dense fast path."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import torch as handlers
+
+    module: Any = handlers
+    has_rules = module.has_torch_function
+
+    def also_in_graph(variable: Any) -> bool:
+        caller = InstructionTranslator.current_tx().output.current_tx.f_globals.get("__name__", "")
+        asked = caller.startswith("torch.nn.modules.") and variable.is_realized() and variable.is_tensor()
+        return has_rules(variable) or (asked and issubclass(variable.python_type(), subclass))
+
+    module.has_torch_function = also_in_graph
+
+
 def jagged_dim_of(tensor: Any) -> int:
     """torch's jagged tensors have no public way to ask."""
     return tensor._ragged_idx

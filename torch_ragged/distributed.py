@@ -83,7 +83,11 @@ def _send(name: str, batch: RaggedTensor, counts: list[int] | None, group: Any) 
     if form != own.form:
         rows = rows.reshape(0, *row).to(dtype)
     # The backward pass is a collective too, so every rank needs it if one does.
-    if any(header.trains for header in headers) and not rows.requires_grad and (rows.is_floating_point() or rows.is_complex()):
+    if (
+        any(header.trains for header in headers)
+        and not rows.requires_grad
+        and (rows.is_floating_point() or rows.is_complex())
+    ):
         rows = rows.detach().requires_grad_()
     if counts is None:
         rows, lengths = ops.cat([rows] * ranks), lengths.repeat(ranks)

@@ -106,20 +106,26 @@ def _forward(
     for name, value in {"output_attentions": model.config.output_attentions, **given}.items():
         if name not in _INPUTS + _LABELS + _SETTINGS and _is_given(value):
             raise NotImplementedError(f"A model from unpad does not serve the argument {name}.")
-    given = {name: value for name, value in given.items() if name in _INPUTS + _LABELS + _SETTINGS and value is not None}
+    given = {
+        name: value for name, value in given.items() if name in _INPUTS + _LABELS + _SETTINGS and value is not None
+    }
     as_tuple = not given.get("return_dict", model.config.return_dict)
     given["return_dict"] = True
     if isinstance(tokens, RaggedTensor):
         output = on_ragged(model, forward, _all_ragged(model, given, tokens))
     else:
         given, kept = _without_padding(model, given, tokens)
-        output = _mapped(on_ragged(model, forward, given), lambda x: _padded(x, kept) if isinstance(x, RaggedTensor) else x)
+        output = _mapped(
+            on_ragged(model, forward, given), lambda x: _padded(x, kept) if isinstance(x, RaggedTensor) else x
+        )
     return output.to_tuple() if as_tuple else output
 
 
 def _mapped(output: Any, convert: Callable[[Tensor], Tensor]) -> Any:
     for name, value in list(output.items()):
-        output[name] = tuple(x if x is None else convert(x) for x in value) if isinstance(value, tuple) else convert(value)
+        output[name] = (
+            tuple(x if x is None else convert(x) for x in value) if isinstance(value, tuple) else convert(value)
+        )
     return output
 
 
@@ -226,11 +232,15 @@ def _base_on_ragged(model: Any, forward: Callable[..., Any], given: Arguments) -
     if real is not None and not real.all():
         if _is_causal(model, given):
             raise NotImplementedError("A causal model's RaggedTensor must hold real tokens only, but its mask has a 0.")
-        keys, key_offsets = ops.keep_rows(torch.arange(batch.numel(), device=batch.device), rows.offsets, real.values() != 0)
+        keys, key_offsets = ops.keep_rows(
+            torch.arange(batch.numel(), device=batch.device), rows.offsets, real.values() != 0
+        )
         rows = rows._replace(key_offsets=key_offsets, keys=keys)
     flat = {name: given[name].values()[None] for name in _INPUTS if name in given}
     # transformers passes a mask of four dims on as it is, where it would otherwise build one for the whole row.
-    output = forward(**given | flat | {"attention_mask": rows.offsets.new_empty(1, 1, 0, 0), "use_cache": False}, ragged_rows=rows)
+    output = forward(
+        **given | flat | {"attention_mask": rows.offsets.new_empty(1, 1, 0, 0), "use_cache": False}, ragged_rows=rows
+    )
     output = _mapped(output, lambda x: batch.with_values(x[0]) if x.dim() == 3 else x)
     if "pooler_output" in output:
         output["pooler_output"] = model.pooler(output["last_hidden_state"])

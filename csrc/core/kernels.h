@@ -27,7 +27,7 @@ const Kernels& kernels();
 namespace cuda {
 const Kernels& kernels();
 int compute_capability(int device);
-}
+}  // namespace cuda
 namespace emulated {
 const Kernels& kernels();
 }

@@ -59,12 +59,12 @@ C10_ALWAYS_INLINE void copy_bytes(char* out, const char* source, int64_t bytes) 
 void stream_bytes(char* out, const char* source, int64_t bytes) {
 #ifdef __SSE2__
   const int64_t head = -reinterpret_cast<uintptr_t>(out) % 64, end = bytes - (bytes - head) % 64;
-  std::memcpy(out, source, head);
+  if (head) std::memcpy(out, source, head);
   for (int64_t i = head; i < end; i += 16) {
     _mm_stream_si128(reinterpret_cast<__m128i*>(out + i),
                      _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + i)));
   }
-  std::memcpy(out + end, source + end, bytes - end);
+  if (end < bytes) std::memcpy(out + end, source + end, bytes - end);
 #else
   std::memcpy(out, source, bytes);
 #endif
@@ -106,6 +106,8 @@ class Writer {
       copy_bytes(out, run.source, run.rows * width);
     } else if constexpr (kRowBytes != 0) {
       copy_strided<kRowBytes>(out, run.source, run.rows, run.row_stride);
+    } else if (streams_ && width >= kStreamedRunBytes) {
+      for (int64_t i = 0; i < run.rows; ++i) stream_bytes(out + i * width, run.source + i * run.row_stride, width);
     } else {
       for (int64_t i = 0; i < run.rows; ++i) copy_bytes(out + i * width, run.source + i * run.row_stride, width);
     }

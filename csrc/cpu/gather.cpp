@@ -85,7 +85,9 @@ bool scatter_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
       const int64_t length = batch.offsets.length(item);
       const int64_t begin = parts == 1 ? 0 : length * part / parts,
                     end = parts == 1 ? length : length * (part + 1) / parts;
-      std::fill(out + begin * width, out + end * width, T{});
+      // A wide row is written when it is first hit, which spares a pass to clear it.
+      std::vector<bool> written(!lookup.per_element && width >= 32 ? end - begin : 0);
+      if (written.empty()) std::fill(out + begin * width, out + end * width, T{});
       const auto owned = [&](int64_t row) {
         good &= within(row, length);
         return row >= begin && row < end;
@@ -97,8 +99,16 @@ bool scatter_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
             if (owned(row)) out[row * width + column] += source[i * width + column];
           }
         } else if (const int64_t row = lookup.row(i, length); owned(row)) {
+          if (!written.empty() && !written[row - begin]) {
+            written[row - begin] = true;
+            std::copy_n(source + i * width, width, out + row * width);
+            continue;
+          }
           for (int64_t column = 0; column < width; ++column) out[row * width + column] += source[i * width + column];
         }
+      }
+      for (size_t row = 0; row < written.size(); ++row) {
+        if (!written[row]) std::fill_n(out + (begin + row) * width, width, T{});
       }
     }
     return good || lookup.bounds == Bounds::kSkip;

@@ -10,7 +10,8 @@ void in_parallel(int64_t count, int64_t grain, c10::function_ref<void(int64_t, i
 }
 
 const Kernels& kernels() {
-  static const Kernels table{copy_kernels(), vector_kernels().sparse, vector_kernels().items, vector_kernels().attention};
+  static const Kernels table{copy_kernels(), vector_kernels().sparse, vector_kernels().items,
+                             vector_kernels().attention};
   return table;
 }
 

@@ -36,7 +36,9 @@ struct Query {
   RAGGED_DEVICE int64_t first_key() const { return greater(i - a.left, 0); }
   RAGGED_DEVICE int64_t end_key() const { return lesser(i + a.right + 1, a.keys.length(item)); }
   RAGGED_DEVICE T* row_of(const Heads& heads) const { return heads.at<T>(a.queries[item] + i, head); }
-  RAGGED_DEVICE T* row_of(const Heads& heads, int64_t j) const { return heads.at<T>(a.keys[item] + j, head / a.group()); }
+  RAGGED_DEVICE T* row_of(const Heads& heads, int64_t j) const {
+    return heads.at<T>(a.keys[item] + j, head / a.group());
+  }
 
   RAGGED_DEVICE T score(int64_t j) const {
     const T product = dot(row_of(a.query), row_of(a.key, j), a.width) * static_cast<T>(a.scale);
@@ -53,7 +55,9 @@ struct Query {
     return a.dropout.keeps(low, high, static_cast<uint32_t>(j)) ? static_cast<T>(a.dropout.gain) : 0;
   }
 
-  RAGGED_DEVICE T weight(int64_t j) const { return std::exp(score(j) - row_of(a.statistics)[0]) * row_of(a.statistics)[1]; }
+  RAGGED_DEVICE T weight(int64_t j) const {
+    return std::exp(score(j) - row_of(a.statistics)[0]) * row_of(a.statistics)[1];
+  }
 
   // The gradient of a score.
   RAGGED_DEVICE T slope(const AttentionGrads& grads, int64_t j, T its_weight) const {

@@ -195,8 +195,9 @@ void matmul_blocks_typed(const BlockProducts& p) {
     const int64_t row = (place - p.out_offsets[item]) / columns, column = (place - p.out_offsets[item]) % columns;
     const T* a = static_cast<const T*>(p.a.data) + head * p.a.offsets.total + p.a.offsets[item];
     const T* b = static_cast<const T*>(p.b.data) + head * p.b.offsets.total + p.b.offsets[item];
-    static_cast<T*>(p.out)[i] = long_dot(a + (p.a.transposed ? row : row * inner), p.a.transposed ? rows : 1,
-                                         b + (p.b.transposed ? column * inner : column), p.b.transposed ? 1 : columns, inner);
+    static_cast<T*>(p.out)[i] =
+        long_dot(a + (p.a.transposed ? row : row * inner), p.a.transposed ? rows : 1,
+                 b + (p.b.transposed ? column * inner : column), p.b.transposed ? 1 : columns, inner);
   });
 }
 

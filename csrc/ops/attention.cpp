@@ -19,13 +19,15 @@ void check_arguments(const Tensor& query, const Tensor& key, const Tensor& value
   for (const auto& [name, rows] : {std::pair{"query", &query}, {"key", &key}, {"value", &value}}) {
     check_plain(op, name, *rows, 0);
     check_same_device(op, "query", query, name, *rows);
-    TORCH_CHECK(rows->dim() == 3, op, ": ", name, " must be (rows, heads, width), but has shape ", rows->sym_sizes(), ".");
+    TORCH_CHECK(rows->dim() == 3, op, ": ", name, " must be (rows, heads, width), but has shape ", rows->sym_sizes(),
+                ".");
     TORCH_CHECK(is_kernel_float(rows->scalar_type()) && rows->dtype() == query.dtype(), op,
                 ": the inputs must have one floating-point dtype, but query is ", query.scalar_type(), " and ", name,
                 " is ", rows->scalar_type(), ".");
   }
   TORCH_CHECK(expect_equal(key.sym_size(0), value.sym_size(0)) && key.sym_size(1) == value.sym_size(1) &&
-                  key.sym_size(2) == query.sym_size(2) && key.sym_size(1) > 0 && query.sym_size(1) % key.sym_size(1) == 0,
+                  key.sym_size(2) == query.sym_size(2) && key.sym_size(1) > 0 &&
+                  query.sym_size(1) % key.sym_size(1) == 0,
               op, ": key must have the rows and heads of value, the width of query, and heads that divide its heads, ",
               "but the shapes are ", query.sym_sizes(), ", ", key.sym_sizes(), " and ", value.sym_sizes(), ".");
   check_plain(op, "query_offsets", query_offsets, 1);
@@ -209,7 +211,8 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
       "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, Tensor? mask, Tensor? seed, "
       "float dropout_p, float scale, int left, int right, ";
   Operator<forward>::define(
-      library, ("_attention(" + shared + "SymInt? max_query_length, SymInt? max_key_length) -> (Tensor, Tensor)").c_str(),
+      library,
+      ("_attention(" + shared + "SymInt? max_query_length, SymInt? max_key_length) -> (Tensor, Tensor)").c_str(),
       forward_with_history);
   Operator<backward>::define(library, ("_attention_backward(Tensor grad, Tensor out, Tensor statistics, " + shared +
                                        "bool for_mask) -> (Tensor, Tensor, Tensor, Tensor)")

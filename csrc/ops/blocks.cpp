@@ -23,11 +23,12 @@ struct CheckedBlocks : Blocks {
     const Tensor starts = block_offsets(op, given);
     table = IndexVector(op, "sizes", given.flatten());
     sizes = table, dims = given.size(1);
-    TORCH_CHECK(static_cast<int64_t>(padded.size()) == dims, op, ": sizes has ", dims, " columns, but the padded sizes are ", padded, ".");
+    TORCH_CHECK(static_cast<int64_t>(padded.size()) == dims, op, ": sizes has ", dims,
+                " columns, but the padded sizes are ", padded, ".");
     std::copy(padded.begin(), padded.end(), extents);
     for (int64_t i = 0; checks_on_host(given.device()) && i < table.size(); ++i) {
-      TORCH_CHECK(sizes[i] <= extents[i % dims], op, ": item ", i / dims, " has size ", sizes[i], " in column ", i % dims,
-                  ", but the padded sizes are ", padded, ".");
+      TORCH_CHECK(sizes[i] <= extents[i % dims], op, ": item ", i / dims, " has size ", sizes[i], " in column ",
+                  i % dims, ", but the padded sizes are ", padded, ".");
     }
     const CheckedOffsets rows(op, starts, total, "the running sum of the items' sizes");
     offsets = rows, kept = rows.tensor;
@@ -108,7 +109,8 @@ Tensor join_blocks(at::TensorList tensors, at::IntArrayRef dims) {
   static const auto cat = c10::Dispatcher::singleton().findSchemaOrThrow("ragged::cat", "");
   TORCH_CHECK(!tensors.empty() && !dims.empty(), op, ": expected at least one tensor and one dim.");
   const int64_t rank = tensors[0].dim(), first = dims.front(), last = first + dims.size() - 1;
-  TORCH_CHECK_INDEX(first >= 0 && dims.back() < rank && std::adjacent_find(dims.begin(), dims.end(), std::greater_equal()) == dims.end(),
+  TORCH_CHECK_INDEX(first >= 0 && dims.back() < rank &&
+                        std::adjacent_find(dims.begin(), dims.end(), std::greater_equal()) == dims.end(),
                     op, ": dims must increase within the ", rank, " dims of an item, but is ", dims, ".");
   std::vector<int64_t> together(dims.size());
   std::iota(together.begin(), together.end(), first);
@@ -151,11 +153,12 @@ Tensor block_offsets(const char* op, const Tensor& sizes) {
 TORCH_LIBRARY_FRAGMENT(ragged, library) {
   Operator<offsets_of_blocks>::define(library, "block_offsets(Tensor sizes) -> Tensor");
   Operator<pad_blocks>::define(
-      library, "pad_blocks(Tensor values, Tensor sizes, int dim, SymInt[] padded_sizes, Scalar padding_value=0) -> Tensor",
+      library,
+      "pad_blocks(Tensor values, Tensor sizes, int dim, SymInt[] padded_sizes, Scalar padding_value=0) -> Tensor",
       pad_blocks_with_history);
-  Operator<unpad_blocks>::define(library,
-                                 "unpad_blocks(Tensor padded, Tensor sizes, int dim, SymInt? total_length=None) -> Tensor",
-                                 unpad_blocks_with_history);
+  Operator<unpad_blocks>::define(
+      library, "unpad_blocks(Tensor padded, Tensor sizes, int dim, SymInt? total_length=None) -> Tensor",
+      unpad_blocks_with_history);
   define_composite(library, "join_blocks(Tensor[] tensors, int[] dims) -> Tensor", join_blocks);
 }
 

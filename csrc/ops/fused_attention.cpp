@@ -74,7 +74,8 @@ Tensor efficient(const AttentionCall& call, const Side& queries, const Side& key
   };
   const auto results = at::_efficient_attention_forward_symint(
       aligned(guarded(call.query, queries, keys)).unsqueeze(0), for_each_head(call.key), for_each_head(call.value),
-      std::nullopt, queries.offsets, keys.offsets, queries.longest, keys.longest, 0, /*top-left causal=*/call.right == 0,
+      std::nullopt, queries.offsets, keys.offsets, queries.longest, keys.longest, 0,
+      /*top-left causal=*/call.right == 0,
       /*compute_log_sumexp=*/true, call.scale);
   return guarded(std::get<0>(results).squeeze(0), queries, keys);
 }
@@ -103,9 +104,9 @@ Tensor fused_attention(const AttentionCall& call) {
   if (!flash) return efficient(call, queries, keys);
   // At a longest length of 1, it would take each item to have exactly one query.
   return std::get<0>(at::_flash_attention_forward_symint(
-      aligned(call.query), aligned(call.key), aligned(call.value), queries.offsets, keys.offsets, queries.longest.max(2),
-      keys.longest, call.dropout, call.left < 0 && call.right == 0, /*return_debug_mask=*/false, call.scale,
-      SymInt(lesser(call.left, INT32_MAX)), SymInt(lesser(call.right, INT32_MAX))));
+      aligned(call.query), aligned(call.key), aligned(call.value), queries.offsets, keys.offsets,
+      queries.longest.max(2), keys.longest, call.dropout, call.left < 0 && call.right == 0, /*return_debug_mask=*/false,
+      call.scale, SymInt(lesser(call.left, INT32_MAX)), SymInt(lesser(call.right, INT32_MAX))));
 }
 
 }  // namespace ragged

@@ -50,7 +50,8 @@ Tensor with_history(const Tensor& a, const Tensor& b, const Tensor& sizes, bool 
                     std::optional<SymInt> total_length) {
   Tensor out = Operator<matmul_blocks>::below_autograd(a, b, sizes, transpose_a, transpose_b, total_length);
   if (!needs_history({a, b})) return out;
-  record("MatmulBlocksBackward", {a, b}, out, {b.requires_grad() ? a : Tensor(), a.requires_grad() ? b : Tensor(), sizes},
+  record("MatmulBlocksBackward", {a, b}, out,
+         {b.requires_grad() ? a : Tensor(), a.requires_grad() ? b : Tensor(), sizes},
          [transpose_a, transpose_b, a_total = a.sym_size(1), b_total = b.sym_size(1)](const Backward& pass) {
            const Tensor &a = pass.saved[0], &b = pass.saved[1], &grad = pass.grad;
            const Tensors sizes = pass.saved[2].unbind(1);

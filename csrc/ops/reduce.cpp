@@ -111,8 +111,9 @@ std::tuple<Tensor, Tensor> reduce_with_history(const Tensor& values, const Tenso
       Tensor grad = b.grad;
       if (kind.reduction == Reduction::kMean) {
         // An empty item's share is never used, but must not be a nan in the next derivative.
-        grad = (composed::widened(grad) / per_row(call::lengths(kind.op, b.saved[0], total).clamp_min(1), grad))
-                   .to(grad.dtype());
+        const Tensor lengths = call::lengths(kind.op, b.saved[0], total);
+        grad = composed::widened(grad) / per_row(c10::GradMode::is_enabled() ? lengths.clamp_min(1) : lengths, grad);
+        if (grad.dtype() != b.grad.dtype()) grad = grad.to(b.grad.dtype());
       }
       return Tensors{call::spread(grad, b.saved[0], total)};
     });

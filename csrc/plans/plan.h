@@ -25,8 +25,8 @@ using Plan = std::variant<BorderPlan,                                 //
                           TurnPlan,                                   //
                           GatherRowsPlan,                             //
                           SpreadPlan,                                 //
-                          InterleavePlan, //
- PadBlocksPlan, //
- UnpadBlocksPlan>;
+                          InterleavePlan,                             //
+                          PadBlocksPlan,                              //
+                          UnpadBlocksPlan>;
 
 }  // namespace ragged

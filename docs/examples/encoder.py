@@ -8,7 +8,9 @@ import torch_ragged as nested
 
 torch.manual_seed(0)
 model = nn.Sequential(
-    nn.Embedding(20, 32), nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2), nn.Linear(32, 2)
+    nn.Embedding(20, 32),
+    nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2),
+    nn.Linear(32, 2),
 )
 optimizer = torch.optim.Adam(model.parameters(), 3e-3)  # torch.compile(model, fullgraph=True) trains the same way
 

@@ -69,7 +69,11 @@ def _leaf(samples: list[Any], dims: Any) -> Any:
     element = next(itertools.chain.from_iterable(samples), 0) if isinstance(first, list) else first
     while isinstance(element, list):
         element = element[0] if element else 0
-    numeric = element.dtype.kind in "biufc" if isinstance(element, np.ndarray | np.generic) else isinstance(element, Tensor | Number)
+    numeric = (
+        element.dtype.kind in "biufc"
+        if isinstance(element, np.ndarray | np.generic)
+        else isinstance(element, Tensor | Number)
+    )
     if not numeric:
         return samples
     if isinstance(first, list) and isinstance(element, Tensor | np.ndarray):
@@ -80,4 +84,6 @@ def _leaf(samples: list[Any], dims: Any) -> Any:
     if dims is None:
         return torch.tensor(samples) if isinstance(samples[0], list) else default_collate(samples)
     # Lists that are all empty show no dtype. As int64 they can index, and they promote to any other.
-    return nested_tensor(samples, dtype=torch.int64 if isinstance(samples[0], list) and not any(samples) else None, jagged_dim=dims)
+    return nested_tensor(
+        samples, dtype=torch.int64 if isinstance(samples[0], list) and not any(samples) else None, jagged_dim=dims
+    )

@@ -37,9 +37,13 @@ class TokenBatchSampler(Sampler[list[int]]):
         if given.ndim != 1 or (given.size > 0 and given.dtype.kind not in "iu"):
             raise ValueError(f"lengths must be 1-D integers, but is {given.dtype} of shape {given.shape}.")
         if not (isinstance(max_tokens, int | np.integer) and 0 < max_tokens < 2**62) or seed < 0:
-            raise ValueError(f"max_tokens must be a positive integer and seed not negative, but they are {max_tokens} and {seed}.")
+            raise ValueError(
+                f"max_tokens must be a positive integer and seed not negative, but they are {max_tokens} and {seed}."
+            )
         if (outside := np.flatnonzero((given < 0) | (given > max_tokens))).size:
-            raise ValueError(f"lengths must be from 0 to max_tokens = {max_tokens}, but lengths[{outside[0]}] = {given[outside[0]]}.")
+            raise ValueError(
+                f"lengths must be from 0 to max_tokens = {max_tokens}, but lengths[{outside[0]}] = {given[outside[0]]}."
+            )
         self.lengths, self.max_tokens, self.shuffle, self.seed = given.astype(np.int64), int(max_tokens), shuffle, seed
         self.set_epoch(0)
 

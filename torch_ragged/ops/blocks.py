@@ -18,7 +18,9 @@ def block_offsets(sizes: Tensor) -> Tensor:
     return ragged().block_offsets(sizes)
 
 
-def pad_blocks(values: Tensor, sizes: Tensor, dim: int, padded_sizes: Sequence[int], padding_value: Number = 0) -> Tensor:
+def pad_blocks(
+    values: Tensor, sizes: Tensor, dim: int, padded_sizes: Sequence[int], padding_value: Number = 0
+) -> Tensor:
     """The padded batch: ``values`` with a batch dim in front, and ``padded_sizes`` in place of ``dim``."""
     return ragged().pad_blocks(values, sizes, dim, padded_sizes, padding_value)
 

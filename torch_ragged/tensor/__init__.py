@@ -1,7 +1,14 @@
 """RaggedTensor: the type, its constructors and its rules."""
 
 from . import rules  # noqa: F401  (fills the registry)
-from .constructors import as_nested_tensor, masked_select, narrow, nested_tensor, nested_tensor_from_jagged, nested_tensor_from_padded
+from .constructors import (
+    as_nested_tensor,
+    masked_select,
+    narrow,
+    nested_tensor,
+    nested_tensor_from_jagged,
+    nested_tensor_from_padded,
+)
 from .functions import cat, constant_pad_nd, is_nested, to_padded_tensor
 from .saving import load_ragged_tensor
 from .type import RaggedTensor

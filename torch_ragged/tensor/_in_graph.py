@@ -1,13 +1,14 @@
-"""Keeps the compiler's front end out of the functions that touch autograd, and from guessing numel().
+"""Keeps the compiler's front end out of the functions that touch autograd, and from taking a batch for dense.
 
 This imports the compiler, which takes over a second, so only code that is being compiled imports it.
 """
 
 import torch
 
-from .._private import hide_static_shape
+from .._private import hide_static_shape, show_rules_to_modules
 from . import type as _type
 
 for _function in (_type._wrap, _type._unwrap, _type._renew):
     torch.compiler.allow_in_graph(_function)
 hide_static_shape(_type.RaggedTensor)
+show_rules_to_modules(_type.RaggedTensor)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import ops
 from ..ops._common import ragged
-from .checks import check_same_sizes, known
+from .checks import check_same_sizes, known, total_of
 from .type import RaggedTensor, max_length, unwrap, wrap
 
 
@@ -82,10 +82,15 @@ def widened(blocks: Blocks, dims: Any) -> Blocks:
     return reordered(blocks, dims)
 
 
-def line_lengths(blocks: Blocks, count: int) -> Tensor:
-    """The length of each run of values along the last ``count`` of the flattened dims."""
-    lengths = blocks.sizes[:, -count:].prod(1)
-    return lengths if count == len(blocks.dims) else ops.spread(lengths, ops.block_offsets(blocks.sizes[:, :-count]))
+def line_offsets(blocks: Blocks, count: int, repeats: int = 1) -> Tensor:
+    """Where each run of values along the last ``count`` flattened dims starts, for ``repeats`` batches end to end."""
+    sizes = blocks.sizes.repeat(repeats, 1)
+    if count == len(blocks.dims):
+        return ops.block_offsets(sizes)
+    lines = ops.block_offsets(sizes[:, :-count])
+    # The compiler cannot save offsets for the backward pass unless their size is a symbol by itself.
+    entries = total_of(lines[-1:] + 1, 1)
+    return ragged()._offsets(ops.spread(sizes[:, -count:].prod(1), lines, entries - 1))
 
 
 def ragged_operand(x: RaggedTensor, other: RaggedTensor) -> Tensor | None:
@@ -108,7 +113,9 @@ def cut_to_blocks(x: RaggedTensor, dense: Tensor) -> Tensor:
     own, spans = dense.shape[1 : 1 + len(others)], dense.shape[1 + len(others) :]
     if all(known(size == 1) for size in (dense.shape[0], *spans)):
         return dense.reshape(*own, 1)
-    shared = not all(known(a == b) for a, b in zip((dense.shape[0], *spans), (x.shape[0], *blocks.extents), strict=True))
+    shared = not all(
+        known(a == b) for a, b in zip((dense.shape[0], *spans), (x.shape[0], *blocks.extents), strict=True)
+    )
     if not (shared and dense.requires_grad):
         whole = dense.reshape(dense.shape[0], math.prod(own), *spans).expand(x.shape[0], -1, *blocks.extents)
         return ops.unpad_blocks(whole, blocks.sizes, 1, total).view(*own, total)

@@ -31,6 +31,11 @@ def expected(condition: Any) -> bool:
     return condition
 
 
+def depends_on_data(size: Any) -> bool:
+    """Whether the compiler cannot see ``size``."""
+    return not (known(size < 2**40) or known(size >= 2**40))
+
+
 def larger(a: Any, b: Any) -> Any:
     return torch.sym_max(a, b) if is_compiling() and not is_dynamo_compiling() else max(a, b)
 
@@ -52,11 +57,11 @@ def longest(lengths: Tensor) -> Any:
     return length
 
 
-def total_of(lengths: Tensor) -> Any:
+def total_of(lengths: Tensor, least: int = 0) -> Any:
     """Costs a GPU a sync."""
     total = lengths.sum().item()
     if is_compiling():
-        assume(total >= 0)
+        assume(total >= least)
     return total
 
 
@@ -71,7 +76,9 @@ def check_same_sizes(a: Tensor, b: Tensor) -> None:
     def size(table: Tensor, i: int) -> str:
         return " x ".join(map(str, table[i].tolist()))
 
-    require_all((a == b).all(1), fault, lambda i: f"item {i} has {size(a, i)} rows in one and {size(b, i)} in the other")
+    require_all(
+        (a == b).all(1), fault, lambda i: f"item {i} has {size(a, i)} rows in one and {size(b, i)} in the other"
+    )
 
 
 def check_same_lengths(a: Tensor, b: Tensor) -> None:

@@ -95,7 +95,10 @@ def _alike(items: list[Any]) -> bool:
 def _rows_alike(lists: list[Any]) -> bool:
     """Whether lists differ in their lengths alone, going by their first rows."""
     first = next(filter(None, lists), [0])[0]
-    return not isinstance(first, list | tuple) or len(set(map(np.shape, map(operator.itemgetter(0), filter(None, lists))))) == 1
+    return (
+        not isinstance(first, list | tuple)
+        or len(set(map(np.shape, map(operator.itemgetter(0), filter(None, lists))))) == 1
+    )
 
 
 def _from_items(items: Iterable[Any], dtype: torch.dtype | None, device: Device, dim: Dims | None) -> RaggedTensor:

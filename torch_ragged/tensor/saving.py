@@ -25,7 +25,10 @@ def _damaged(fault: str) -> RuntimeError:
 
 def _load_blocks(values: Tensor, sizes: Tensor, dims: tuple[int, ...], extents: tuple[int, ...]) -> RaggedTensor:
     total = int(ops.block_offsets(sizes)[-1])
-    if not all(type(n) is int and n >= 0 for n in dims + extents) or not 2 <= len(dims) == len(extents) == sizes.shape[1]:
+    if (
+        not all(type(n) is int and n >= 0 for n in dims + extents)
+        or not 2 <= len(dims) == len(extents) == sizes.shape[1]
+    ):
         raise _damaged(f"its ragged_dim {dims} and max_length {extents} do not fit sizes of shape {tuple(sizes.shape)}")
     if values.layout != torch.strided or values.shape[-1:] != (total,) or values.device != sizes.device:
         raise _damaged(f"its values have shape {tuple(values.shape)}, but its sizes add up to {total}")

@@ -14,7 +14,7 @@ class AttentionForward {
 
   void run(const Share& share, int64_t item, int64_t key_head) {
     const int64_t queries = a_.queries.length(item), first = a_.keys[item], count = a_.keys.length(item);
-    const bool reused = queries > kTileQueries;
+    const bool reused = queries > 2 * kTileQueries;
     const Matrix<T> keys = head_rows(a_.key, first, count, key_head, a_.width, reused ? &keys_ : nullptr);
     const Matrix<T> values = head_rows(a_.value, first, count, key_head, a_.value_width, reused ? &values_ : nullptr);
     for (int64_t head = key_head * a_.group(), end = head + a_.group(); head < end; ++head) {
@@ -101,7 +101,7 @@ class AttentionBackward {
   void run(const Share& share, int64_t item, int64_t key_head) {
     const int64_t queries = a_.queries.length(item), first = a_.keys[item], count = a_.keys.length(item);
     const int64_t width = a_.width, value_width = a_.value_width;
-    const bool reused = queries > kTileQueries;
+    const bool reused = queries > 2 * kTileQueries;
     keys_ = head_rows(a_.key, first, count, key_head, width, reused ? &key_memory_ : nullptr);
     values_ = head_rows(a_.value, first, count, key_head, value_width, reused ? &value_memory_ : nullptr);
     key_grads_ = sums_.reserve(count * (width + value_width));

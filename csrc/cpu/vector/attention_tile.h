@@ -46,7 +46,8 @@ class ScoreTile {
  public:
   using V = Vectorized<T>;
 
-  explicit ScoreTile(const Attention& attention) : a_(attention), query_(query_memory_.reserve(a_.width * kTileQueries)) {}
+  explicit ScoreTile(const Attention& attention)
+      : a_(attention), query_(query_memory_.reserve(a_.width * kTileQueries)) {}
 
   // Takes the queries of `item` from `first` on.
   void start(int64_t item, int64_t head, int64_t first) {

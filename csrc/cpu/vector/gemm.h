@@ -18,7 +18,8 @@ struct Matrix {
 
 // Writes the transpose of `rows` rows of `width` elements. Its rows are filled up to whole vectors with zeros.
 template <class T>
-RAGGED_FLATTEN void transpose_rows(const T* from, int64_t stride, int64_t rows, int64_t width, T* to, int64_t to_stride) {
+RAGGED_FLATTEN void transpose_rows(const T* from, int64_t stride, int64_t rows, int64_t width, T* to,
+                                   int64_t to_stride) {
   using V = Vectorized<T>;
   constexpr int kLanes = V::size();
   for (int64_t row = 0; row < rows; row += kLanes) {
@@ -94,7 +95,9 @@ void gemm(int64_t rows, int64_t inner, int64_t columns, const Matrix<T>& a, cons
   for (int64_t k = 0; rows > 0 && (k == 0 || k < inner); k += kDepth) {
     const int64_t depth = lesser(kDepth, inner - k);
     for (int64_t column = 0, count; column < columns; column += count) {
-      const int64_t left = columns - column, span = left > kPanel - kLanes ? kPanel : left > kLanes ? 2 * kLanes : kLanes;
+      const int64_t left = columns - column, span = left > kPanel - kLanes ? kPanel
+                                                    : left > kLanes        ? 2 * kLanes
+                                                                           : kLanes;
       count = lesser(span, left);
       Matrix<T> panel = b.from(k, column);
       if (panel.column_stride != 1 && panel.row_stride == 1) {
@@ -112,7 +115,9 @@ void gemm(int64_t rows, int64_t inner, int64_t columns, const Matrix<T>& a, cons
         }
         panel = {packed, span, 1};
       }
-      const auto multiply = span == kPanel ? multiply_panel<kTileVectors, T> : span == kLanes ? multiply_panel<1, T> : multiply_panel<2, T>;
+      const auto multiply = span == kPanel   ? multiply_panel<kTileVectors, T>
+                            : span == kLanes ? multiply_panel<1, T>
+                                             : multiply_panel<2, T>;
       multiply(rows, depth, count, a.from(0, k), panel, c + column, c_stride, add || k > 0);
     }
   }

@@ -68,6 +68,7 @@ struct Item {
   using V = Vectorized<A>;
   static constexpr int64_t kLanes = V::size();
   static constexpr int64_t kLeafRows = kThin ? 64 * kLanes : 16;
+  static constexpr int64_t kFewRows = 3;
 
   using Strips = StripsOf<V, kThin>;
 
@@ -108,6 +109,15 @@ struct Item {
   C10_ALWAYS_INLINE void reduce(Strips& out, const Map& map) const {
     if (kThin && rows <= kLanes) {
       out[0] = masked<Op>(map({first, 0, 0}), rows);
+    } else if (!kThin && block.columns <= kLanes && rows <= kFewRows && first + kFewRows * width + kLanes <= elements) {
+      // Always as many rows, since the end of a loop this short is mispredicted.
+      const V count(static_cast<A>(rows)), identity(Op::template kIdentity<A>);
+      V sum = identity;
+      for (int row = 0; row < kFewRows; ++row) {
+        const V lanes = map({first + row * width + block.column, 0, row, true});
+        sum = Op::combine(sum, where(V(static_cast<A>(row)) < count, lanes, identity));
+      }
+      out[0] = sum;
     } else if (!kThin && block.columns <= kLanes && rows <= kLeafRows) {
       reduce_strips<Op, 1>(0, rows, 0, out.each, map);
     } else if (rows <= kLeafRows) {

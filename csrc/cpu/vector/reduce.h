@@ -24,14 +24,17 @@ void reduce_plainly(const Batch& batch, const T* values, Out* out, bool mean) {
 template <class I, class T>
 C10_ALWAYS_INLINE void find_first(const I& item, const T* values, typename I::Strips& best, int64_t* indices) {
   RAGGED_ITEM_TYPES(item);
-  if (item.strips() == 1 && item.rows * item.useful_lanes() <= 12) {  // too few numbers for vectors to pay
+  if (item.strips() == 1 && item.rows > 0 && item.rows <= item.kFewRows) {  // too few numbers for vectors to pay
     A wanted[V::size()];
     best[0].store(wanted);
     for (int64_t i = 0; i < item.useful_lanes(); ++i) {
-      int64_t found = -1;
-      for (int64_t row = item.rows - 1; row >= 0; --row) {
-        const A x = values[item.first + row * item.width + item.column(0) + i];
-        found += (row - found) * ((x == wanted[i]) | (x != x));
+      // The count of rows ahead of the first hit. The last row needs no look, and the loop has a fixed length.
+      int64_t found = 0;
+      bool searching = true;
+      for (int64_t row = 0; row + 1 < item.kFewRows; ++row) {
+        const A x = values[item.first + lesser(row, item.rows - 1) * item.width + item.column(0) + i];
+        searching &= (x != wanted[i]) & (x == x);
+        found += searching;
       }
       indices[item.number * item.width + item.column(0) + i] = found;
     }

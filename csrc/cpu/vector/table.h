@@ -14,7 +14,7 @@ namespace ragged::cpu::CPU_CAPABILITY {
 const VectorKernels& kernels() {
   static const VectorKernels table{{cumsum, matmul, matmul_blocks, nullptr, nullptr},
                                    {keys, gather, copy_indices, match},
-{attention, attention_backward},
+                                   {attention, attention_backward},
                                    reduce,
                                    reduce_backward,
                                    softmax,

@@ -163,7 +163,9 @@ def multi_head_attention(
         raise unsupported("MultiheadAttention", "without batch_first=True or a transpose to (T, B, E)")
     if static_k is not None or static_v is not None:
         raise unsupported(func, "with static_k or static_v")
-    q, k, v = [batch_first(x) if isinstance(x, RaggedTensor) else as_ragged(x.transpose(0, 1), 1) for x in (query, key, value)]
+    q, k, v = [
+        batch_first(x) if isinstance(x, RaggedTensor) else as_ragged(x.transpose(0, 1), 1) for x in (query, key, value)
+    ]
     if query is key and key is value and not use_separate_proj_weight:
         rows = list(F.linear(unwrap(q), in_proj_weight, in_proj_bias).chunk(3, -1))
     else:
@@ -174,7 +176,9 @@ def multi_head_attention(
     if is_causal and attn_mask is not None:  # a hint that the mask is causal, which torch takes in just this case
         attn_mask, is_causal = (None, True) if key_padding_mask is None and not need_weights else (attn_mask, False)
     mask = _merged_masks(attn_mask, key_padding_mask, (q.shape[0], num_heads, max_length(q), max_length(k)), q.dtype)
-    for extra in [[bias_k, bias_v]] * (bias_k is not None) + [[out_proj_weight.new_zeros(embed_dim)] * 2] * add_zero_attn:
+    for extra in [[bias_k, bias_v]] * (bias_k is not None) + [
+        [out_proj_weight.new_zeros(embed_dim)] * 2
+    ] * add_zero_attn:
         if mask is not None or is_causal:
             raise unsupported("MultiheadAttention", "with a mask together with add_bias_kv or add_zero_attn")
         k, rows[1:] = _appended(k, rows[1:], extra)

@@ -47,7 +47,12 @@ def _matrices(x: RaggedTensor) -> _Matrices:
 def _cut(dense: Tensor, dim: int, lengths: Tensor, extent: int, rank: int) -> RaggedTensor:
     """A dense operand, with its inner dim ``dim`` cut to the other operand's lengths."""
     offsets, total = offsets_from(lengths), total_of(lengths)
-    stand_in = wrap(offsets.new_empty(()).expand([total if d == dim else 1 for d in range(1 - rank, 0)]), offsets, extent, rank + dim)
+    stand_in = wrap(
+        offsets.new_empty(()).expand([total if d == dim else 1 for d in range(1 - rank, 0)]),
+        offsets,
+        extent,
+        rank + dim,
+    )
     values = dense_operand(stand_in, dense[(None,) * (rank - dense.dim())])
     return wrap(values.expand([total if d == dim else -1 for d in range(1 - rank, 0)]), offsets, extent, rank + dim)
 
@@ -57,7 +62,9 @@ def block_matmul(a: Any, b: Any, total: int | None = None) -> RaggedTensor:
     rank = max(a.dim(), b.dim())
     for x in (a, b):
         if x.dim() < 2 or any(d < -2 or x.dim() != rank for d in _ragged_dims(x)):
-            raise unsupported("matmul", "with several ragged dims, unless they are the last two of operands of one rank,")
+            raise unsupported(
+                "matmul", "with several ragged dims, unless they are the last two of operands of one rank,"
+            )
     both_ragged = -1 in _ragged_dims(a) and -2 in _ragged_dims(b)
     if not both_ragged and not expected(a.shape[-1] == b.shape[-2]):
         raise RuntimeError(f"matmul: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied.")
@@ -66,7 +73,9 @@ def block_matmul(a: Any, b: Any, total: int | None = None) -> RaggedTensor:
     left, right = _matrices(a), _matrices(b)
     check_same_sizes(left.columns[:, None], right.rows[:, None])
     heads = torch.broadcast_shapes(a.shape[1:-2], b.shape[1:-2])
-    flat = [for_autocast(x.values).expand(*heads, -1).reshape(math.prod(heads), x.values.shape[-1]) for x in (left, right)]
+    flat = [
+        for_autocast(x.values).expand(*heads, -1).reshape(math.prod(heads), x.values.shape[-1]) for x in (left, right)
+    ]
     tall, wide = -2 in _ragged_dims(a), -1 in _ragged_dims(b)
     sizes = torch.stack([left.rows, left.columns, right.columns], 1)
     if tall and wide:
@@ -79,5 +88,7 @@ def block_matmul(a: Any, b: Any, total: int | None = None) -> RaggedTensor:
         product = ops.matmul_blocks(flat[0], flat[1], sizes, left.transposed, right.transposed, total * width)
         return wrap(product.view(*heads, total, width), offsets_from(lengths), a.shape[-2], rank - 2)
     # Transposed, so that the ragged dim varies slowest.
-    product = ops.matmul_blocks(flat[1], flat[0], sizes.flip(1), not right.transposed, not left.transposed, total * width)
+    product = ops.matmul_blocks(
+        flat[1], flat[0], sizes.flip(1), not right.transposed, not left.transposed, total * width
+    )
     return wrap(product.view(*heads, total, width).mT, offsets_from(lengths), b.shape[-1], rank - 1)

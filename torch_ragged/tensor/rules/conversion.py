@@ -88,7 +88,9 @@ def to_padded_tensor(
         if side != "right" or truncate:
             raise unsupported("to_padded_tensor", "with several ragged dims and side or truncate")
         first = min(dim)
-        padded = ops.pad_blocks(unwrap(input).movedim(-1, first - 1), input._offsets, first - 1, [size[d] for d in dim], padding)
+        padded = ops.pad_blocks(
+            unwrap(input).movedim(-1, first - 1), input._offsets, first - 1, [size[d] for d in dim], padding
+        )
         padded = padded.movedim(list(range(first, first + len(dim))), dim).contiguous()
     else:
         padded = ops.to_padded(rows_of(input), input._offsets, padding, size[dim], side=side, truncate=truncate)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..blocks import Blocks, assembled, blocks_of, columns, dense_dims, extents_of, line_lengths, reordered
-from ..layout import like, listed, offsets_from, wrapped_dim
+from ..blocks import Blocks, assembled, blocks_of, columns, dense_dims, extents_of, line_offsets, reordered
+from ..layout import like, listed, wrapped_dim
 from ..registry import MULTI_RULES, Function, rule, unsupported
 from ..type import RaggedTensor, unwrap, wrap
 from . import along, indexing, reductions, shape
@@ -17,8 +17,7 @@ from . import along, indexing, reductions, shape
 
 def _as_lines(blocks: Blocks, count: int) -> RaggedTensor:
     """A batch with an item for each run along the last ``count`` flattened dims, and the ragged dim last."""
-    offsets = offsets_from(line_lengths(blocks, count))
-    return wrap(blocks.values, offsets, math.prod(blocks.extents[-count:]), blocks.values.dim())
+    return wrap(blocks.values, line_offsets(blocks, count), math.prod(blocks.extents[-count:]), blocks.values.dim())
 
 
 def _unflattened(values: Any, sizes: Any, dims: tuple[int, ...]) -> Any:
@@ -57,7 +56,12 @@ def getitem(func: Function, input: Any, index: Any) -> Tensor:
         if any(isinstance(key, Tensor) for key in rest):
             raise unsupported("indexing", "by several tensors")
         sizes = blocks.sizes[first.to(input.device) if isinstance(first, Tensor) else first]
-        blocks = Blocks(unwrap(taken), sizes, blocks.dims, tuple(torch.cat([sizes, sizes.new_zeros(1, len(blocks.dims))]).amax(0).tolist()))
+        blocks = Blocks(
+            unwrap(taken),
+            sizes,
+            blocks.dims,
+            tuple(torch.cat([sizes, sizes.new_zeros(1, len(blocks.dims))]).amax(0).tolist()),
+        )
     keys = [*rest, *[slice(None)] * (input.dim() - 1 - len(rest))]
     if any(key is None or isinstance(key, Tensor) for key in keys) or not all(
         indexing.is_everything(keys[d - 1]) for d in blocks.dims
@@ -118,7 +122,11 @@ def reduce(func: Function, input: RaggedTensor, dim: Any = None, keepdim: bool =
         values = result.movedim(0, -1) if gone else unwrap(result)
         result = assembled(values, columns(blocks, kept), places, extents_of(blocks, kept))
     for d in dims if keepdim else ():
-        result = (unsqueeze(func, result, d) if len(kept) > 1 else shape.unsqueeze(func, result, d)) if kept else result.unsqueeze(d)
+        result = (
+            (unsqueeze(func, result, d) if len(kept) > 1 else shape.unsqueeze(func, result, d))
+            if kept
+            else result.unsqueeze(d)
+        )
     return result
 
 
@@ -129,6 +137,6 @@ def softmax(func: Function, input: RaggedTensor, dim: Any = None, dtype: Any = N
         return like(input, func(blocks.values, dense_dims(blocks).index(dim), dtype=dtype))
     blocks = reordered(blocks, [*[d for d in blocks.dims if d != dim], dim])
     # The lines of all heads are one batch, so that nothing is transposed.
-    offsets = offsets_from(line_lengths(blocks, 1).repeat(math.prod(blocks.values.shape[:-1])))
+    offsets = line_offsets(blocks, 1, math.prod(blocks.values.shape[:-1]))
     lines = wrap(blocks.values.flatten(), offsets, blocks.extents[-1], 1)
     return assembled(unwrap(along.softmax(func, lines, 1, dtype)).view(blocks.values.shape), *blocks[1:])

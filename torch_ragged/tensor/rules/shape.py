@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 
 from ..checks import expected, known
-from ..layout import batch_first, leading, like, listed, max_length, operand, time_first, total_rows, view_of, wrapped_dim
+from ..layout import (
+    batch_first,
+    leading,
+    like,
+    listed,
+    max_length,
+    operand,
+    time_first,
+    total_rows,
+    view_of,
+    wrapped_dim,
+)
 from ..registry import Function, rule, unsupported
 from ..type import RaggedTensor, own_alias, unwrap, wrap
 

@@ -23,7 +23,9 @@ share(MULTI_RULES, [saving.reduce, saving.deepcopy])
 
 
 def _on_batch_first(rule: Function, func: Function, input: Any, *args: Any, **kwargs: Any) -> RaggedTensor:
-    if not isinstance(input, RaggedTensor) or (rule is not nn.linear and rule is not nn.embedding and len(args[0]) > input.dim() - 2):
+    if not isinstance(input, RaggedTensor) or (
+        rule is not nn.linear and rule is not nn.embedding and len(args[0]) > input.dim() - 2
+    ):
         raise unsupported(func, "across the batch")
     return time_first(rule(func, batch_first(input), *args, **kwargs))
 

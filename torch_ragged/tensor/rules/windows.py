@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import ops
 from ...ops._common import ragged
-from ..checks import expected, known, larger, require_all, total_of
+from ..checks import depends_on_data, expected, known, larger, require_all, total_of
 from ..layout import from_rows, listed, max_length, offsets_from, rows_of
 from ..registry import Function, rule, unsupported
 from ..type import RaggedTensor
@@ -19,6 +19,7 @@ from ..type import RaggedTensor
 class _Window(NamedTuple):
     span: int  # from its first row to its last
     stride: int
+    dilation: int
     left: int
     right: int
     ceil: bool = False
@@ -49,9 +50,13 @@ def _copy_items(rows: Tensor, offsets: Tensor, new_offsets: Tensor, total: int, 
 
 
 def _slide(
-    func: Function, x: RaggedTensor, window: _Window, fill: Any, dense: Callable[[Tensor], Any]
+    func: Function, x: RaggedTensor, window: _Window, fill: Any, dense: Callable[..., Any], on_taps: Callable[..., Any]
 ) -> tuple[list[RaggedTensor], Tensor]:
-    """``dense`` works on (1, C, 1, length), without padding. Returns its results, and where each item's row starts."""
+    """Returns the results, and where each item starts in the row.
+
+    ``dense`` works on (1, C, 1, length), without padding. The compiler cannot lower that for a length that depends on
+    data, so ``on_taps`` does the same on the gathered (windows, size, C) and their places in the row.
+    """
     rows, offsets, items, stride = _checked_rows(func, x), x._offsets, x.shape[0], window.stride
     new_offsets, total = offsets, rows.shape[0]
     if stride != 1 or window.count(0) != 0:
@@ -73,9 +78,14 @@ def _slide(
     else:
         slots = torch.cat([starts * stride, starts.new_full((1,), length)])
         row = _copy_items(rows, offsets, slots, length, -window.left, fill)
+    if depends_on_data(length):
+        firsts = torch.arange((length - window.span) // stride + 1, device=x.device)[:, None] * stride
+        places = firsts + torch.arange(0, window.span, window.dilation, device=x.device)
+        slid = listed(on_taps(row[places], places))
+    else:  # channels last, so that nothing is transposed
+        slid = [result[0, :, 0].t() for result in listed(dense(row[None, None].permute(0, 3, 1, 2)))]
     results = []
-    for result in listed(dense(row[None, None].permute(0, 3, 1, 2))):  # channels last, so nothing is transposed
-        result = result[0, :, 0].t()
+    for result in slid:
         if known(items == 0):
             result = result[:0]
         else:
@@ -112,7 +122,14 @@ def conv1d(
     def dense(row: Tensor) -> Tensor:
         return F.conv2d(row, weight[:, :, None], bias, (1, stride), 0, (1, dilation), groups)
 
-    return _slide(func, input, _Window(span, stride, left, right), 0, dense)[0][0]
+    def on_taps(taps: Tensor, places: Tensor) -> Tensor:
+        taps, filters = taps.mT.reshape(taps.shape[0], groups, weight[0].numel()), weight.flatten(1)
+        if groups == 1:
+            return F.linear(taps[:, 0], filters, bias)
+        out = (taps[:, :, None] * filters.unflatten(0, (groups, -1))).sum(3).flatten(1)
+        return out if bias is None else out + bias
+
+    return _slide(func, input, _Window(span, stride, dilation, left, right), 0, dense, on_taps)[0][0]
 
 
 def _pooling_window(func: Function, size: Any, stride: Any, padding: Any, dilation: int, ceil: bool) -> _Window:
@@ -120,7 +137,7 @@ def _pooling_window(func: Function, size: Any, stride: Any, padding: Any, dilati
     if padding > size // 2:
         raise RuntimeError(f"{func.__name__}: padding must be at most half of kernel_size {size}, but is {padding}.")
     stride = size if stride in (None, [], ()) else _one(func, "stride", stride, 1)
-    return _Window(dilation * (size - 1) + 1, stride, padding, padding, ceil)
+    return _Window(dilation * (size - 1) + 1, stride, dilation, padding, padding, ceil)
 
 
 @rule("max_pool1d max_pool1d_with_indices")
@@ -138,11 +155,19 @@ def max_pool1d(
     window = _pooling_window(func, kernel_size, stride, padding, dilation, ceil_mode)
     size, steps = (1, listed(kernel_size)[0]), (1, window.stride)
     lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
-    if not (return_indices or "indices" in func.__name__):
-        return _slide(func, input, window, lowest, lambda row: F.max_pool2d(row, size, steps, 0, (1, dilation)))[0][0]
-    (values, places), starts = _slide(
-        func, input, window, lowest, lambda row: F.max_pool2d_with_indices(row, size, steps, 0, (1, dilation))
-    )
+    with_indices = return_indices or "indices" in func.__name__
+
+    def dense(row: Tensor) -> Any:
+        return F.max_pool2d_with_indices(row, size, steps, 0, (1, dilation))[: 1 + with_indices]
+
+    def on_taps(taps: Tensor, places: Tensor) -> Any:
+        chosen = torch.arange(size[1], device=taps.device)[:, None] == taps.argmax(1, keepdim=True)
+        return [torch.where(chosen, x, 0).sum(1, dtype=x.dtype) for x in (taps, places[:, :, None])[: 1 + with_indices]]
+
+    results, starts = _slide(func, input, window, lowest, dense, on_taps)
+    if not with_indices:
+        return results[0]
+    values, places = results
     indices = rows_of(places) - ops.spread(starts[:, None], places._offsets, rows_of(places).shape[0])
     # Where all is -inf, the first row wins, which must be a real one.
     return values, from_rows(places, torch.where(indices < 0, indices % dilation, indices))
@@ -159,7 +184,14 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> RaggedTensor:
     window = _pooling_window(func, kernel_size, stride, padding, 1, ceil_mode)
-    (means,), _ = _slide(func, input, window, 0, lambda row: F.avg_pool2d(row, (1, window.span), (1, window.stride)))
+    (means,), _ = _slide(
+        func,
+        input,
+        window,
+        0,
+        lambda row: F.avg_pool2d(row, (1, window.span), (1, window.stride)),
+        lambda taps, _: taps.mean(1),
+    )
     if not ceil_mode and (count_include_pad or window.left == 0):
         return means
     rows, reach = rows_of(means), window.left if count_include_pad else 0
