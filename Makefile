@@ -6,10 +6,12 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)
 SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BUILD = python setup.py -q build --build-base build/$(TORCH) build_ext --inplace
-ALL_BENCHMARKS = --output docs/results.md --thp '^(nested_t|to_p|from_p|pack).*(text|prot)|200 MB, first' \
-	--compiled '^(nested_tensor|to_padded|from_padded|pack, sorted|sum|softmax): text|1 MB, first'
+ALL_BENCHMARKS = --store build/results.json --output docs/results.md --thp '^(nested_t|to_p|from_p|pack).*(text|prot)|200 MB, first' \
+	--compiled '^(nested_tensor|to_padded|from_padded|pack, sorted|sum|softmax): text|1 MB, first|^sweep, rows of 3|^attention, .*median 20'
+OPERATOR_TESTS = $(patsubst %,test_%.py,malformed attention blocks constant_pad cuda join packed padded reduce select \
+	sort_and_matmul sparse)
 
-.PHONY: build demo test matrix lint format bench docs gpu-check
+.PHONY: build demo test matrix sanitize lint format bench docs gpu-check
 
 $(VENV)/ready: requirements-dev.txt
 	python3 -m venv $(VENV)
@@ -28,6 +30,15 @@ test: build
 matrix:
 	for version in 2.11.0 2.13.0 2.14.1 newest; do PATH='$(OUTER_PATH)' $(MAKE) test TORCH=$$version || exit; done
 
+# With GCC on Linux. The package is built apart, and the tests run from their own folder so that they import that build.
+sanitize: export TORCH_RAGGED_SANITIZE = 1
+sanitize: $(VENV)/ready
+	python setup.py -q build --build-base build/sanitize --build-lib build/sanitize/lib
+	cd test && PYTHONPATH=../build/sanitize/lib OMP_WAIT_POLICY=passive \
+		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		python -m pytest -q -n 2 --capture=sys -m "not large and not compiles" --malformed 100000 $(or $(ARGS),$(OPERATOR_TESTS))
+
 lint: $(VENV)/ready
 	ruff check .
 	ruff format --check .
@@ -45,6 +56,7 @@ bench: build
 
 docs: build
 	python docs/list_functions.py > docs/functions.md
+	sphinx-build -q -W docs site
 
 # Uses the python on PATH and installs nothing, so it needs no network.
 gpu-check: export PATH := $(OUTER_PATH)

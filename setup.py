@@ -1,4 +1,3 @@
 import runpy
-from pathlib import Path
 
-runpy.run_path("torch_ragged/_build.py")["run_setup"](Path("csrc"))
+runpy.run_path("torch_ragged/_build.py")["run_setup"]("csrc")

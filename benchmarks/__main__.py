@@ -1,6 +1,7 @@
 """Times torch_ragged against its peers: ``python -m benchmarks [pattern]``."""
 
 import argparse
+import json
 import logging
 import multiprocessing
 import os
@@ -8,7 +9,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from . import attention, copying, harness, items, loading, models, report, sparse, tensor
+from . import attention, chart, copying, harness, items, loading, models, report, sparse, sweep, tensor
 
 
 def measure(index: int, device: str, backward: bool, compiled: bool, thp: bool) -> report.Result:
@@ -24,6 +25,10 @@ def in_new_process(*arguments: object) -> report.Result:
         return pool.submit(measure, *arguments).result()
 
 
+def key(case: harness.Case, backward: bool) -> str:
+    return f"{case.family}: {case.name}{', backward' * backward}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for 'operator: case'")
@@ -31,11 +36,15 @@ def main() -> None:
     parser.add_argument("--forward", action="store_true", help="skip the backward passes")
     parser.add_argument("--thp", default="^$", help="the cases to time with torch's own huge pages too")
     parser.add_argument("--compiled", default="^$", help="the cases to time through torch.compile too")
-    parser.add_argument("--output", type=Path, help="write the tables to this Markdown file")
+    parser.add_argument("--output", type=Path, help="write the tables to this Markdown file, and a chart beside it")
+    parser.add_argument(
+        "--store", type=Path, help="keep results in this JSON file, so that the tables join several runs"
+    )
     options = parser.parse_args()
 
     chosen = [(i, case) for i, case in enumerate(CASES) if case.matches(options.pattern)]
     results = []
+    stored = json.loads(options.store.read_text()) if options.store and options.store.exists() else {}
     print(report.table(report.HEADER, []))
     for done, (index, case) in enumerate(chosen, 1):
         for backward in [False, True] if case.trains and not options.forward else [False]:
@@ -45,14 +54,19 @@ def main() -> None:
                 result["thp"] = in_new_process(index, options.device, False, False, True)
             results.append(result)
             print(report.case_row(result), f"{done}/{len(chosen)}", flush=True)
-            if options.output:
-                write_page(options.output, results)
+            stored[key(case, backward)] = result
+            if options.store:
+                options.store.write_text(json.dumps(stored))
+    if options.output:
+        keys = [key(case, backward) for case in CASES for backward in (False, True)]
+        write_page(options.output, [stored[each] for each in keys if each in stored])
     print(f"\n{report.summary(results)}")
     if any(result["memory"] for result in results):
         print(f"\n{report.memory_table(results)}")
 
 
 def write_page(path: Path, results: list[report.Result]) -> None:
+    chart.draw(results, path.with_suffix(".svg"))
     cases = report.table(report.HEADER, [report.case_row(result) for result in results])
     path.write_text(
         f"# Benchmark results\n\n`make bench` writes this page. [Performance](performance.md) has the method.\n\n"
@@ -68,5 +82,6 @@ CASES = [
     *attention.cases(),
     *loading.cases(),
     *models.cases(),
+    *sweep.cases(),
 ]
 main()

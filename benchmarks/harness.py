@@ -104,10 +104,9 @@ def agreeing(contest: Contest, backward: bool, notes: list[str]) -> Iterator[tup
             result = result.to_dense() if backward else contest.plain(result)
             expected = result if expected is None else expected
             if not torch.equal(result, expected):
-                close = (
-                    {"atol": contest.tolerance * expected.abs().max().item(), "rtol": 0} if contest.tolerance else {}
-                )
-                torch.testing.assert_close(result, expected, **close)
+                largest = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.is_floating_point() else 0
+                close = {"atol": contest.tolerance * largest, "rtol": 0} if contest.tolerance else {}
+                torch.testing.assert_close(result, expected, equal_nan=True, **close)
         except Exception as error:
             if name in contest.ours:
                 raise

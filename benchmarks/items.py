@@ -56,7 +56,11 @@ class Peers:
 
 def contest(name: str, batch: Batch, arguments: tuple[Any, ...], peers: dict[str, Call], **options: Any) -> Contest:
     wrapper, operator = getattr(ops, name), getattr(torch.ops.ragged, name)
-    options = {"trains": [batch.values], "tolerance": 1e-3, "moved_bytes": batch.values.nbytes} | options
+    options = {
+        "trains": [batch.values],
+        "tolerance": 0.05 if batch.values.dtype == torch.bfloat16 else 1e-3,
+        "moved_bytes": batch.values.nbytes,
+    } | options
     return Contest({"python": lambda: wrapper(*arguments), "torch.ops": lambda: operator(*arguments)}, peers, **options)
 
 
@@ -82,17 +86,19 @@ SCANS: dict[str, tuple[Callable[[Tensor, int], Tensor], float | None]] = {
 
 
 def along(name: str, workload: Workload, device: str, trains: bool) -> Contest:
-    batch = Batch(Workload(workload.lengths, workload.row), device, False)
-    values = {"prod": batch.values / 100 + 1, "any": batch.values > 3}.get(name, batch.values)
+    batch = Batch(workload if workload.row else Workload(workload.lengths, ()), device, False)
+    values = batch.values
+    if values.is_floating_point() and name in ("prod", "any"):
+        values = batch.laid_out(values / 100 + 1 if name == "prod" else values > 3)
     batch.values, offsets, general = values.requires_grad_(trains), batch.offsets, Peers(batch)
     is_scan = name in SCANS
     dense, fill = (SCANS | REDUCTIONS)[name]
     peers = general.loop(lambda x: dense(x, 0), torch.cat if is_scan else torch.stack)
     peers |= general.nested(lambda x: dense(x, 1))
-    if fill is not None:
+    if fill is not None and (values.is_floating_point() or abs(fill) <= 1):
         peers |= general.padded(lambda x: dense(x, 1), fill, is_scan)
     if name in ("sum", "mean", "max"):
-        rows, table = torch.arange(batch.total, device=device), values.view(batch.total, -1)
+        rows, table = torch.arange(batch.total, device=device), values.reshape(batch.total, -1)
         peers["embedding_bag"] = lambda: F.embedding_bag(rows, table, offsets, mode=name, include_last_offset=True)
     if name in ("sum", "mean", "max", "prod"):
         peers["segment_reduce"] = lambda: torch.segment_reduce(values, name, offsets=offsets, unsafe=True)
@@ -100,6 +106,9 @@ def along(name: str, workload: Workload, device: str, trains: bool) -> Contest:
         peers |= with_fbgemm(lambda: fbgemm.jagged_softmax(values.view(batch.total, -1), offsets, batch.longest))
     extra = {"var": (0.0,), "roll": (1,)}.get(name, ())
     return contest(name, batch, (values, offsets, *extra), peers, plain=torch.flatten)
+
+
+SELECTIONS = ("topk", "spread", "pick_items", "slice", "select", "gather", "keep_rows", "pad_items", "cat_items")
 
 
 def selection(name: str, workload: Workload, device: str, trains: bool) -> Contest:
@@ -113,7 +122,7 @@ def selection(name: str, workload: Workload, device: str, trains: bool) -> Conte
             return torch.cat([items[i] for i in index.tolist()])
 
         lengths = batch.lengths.to(device)
-        peers = {"loop": loop} | with_fbgemm(
+        peers = ({"loop": loop} if count <= MAX_LOOP_ITEMS else {}) | with_fbgemm(
             lambda: fbgemm.jagged_index_select(values.view(batch.total, -1), lengths, index)
         )
         return contest(name, batch, (values, offsets, index), peers, plain=torch.flatten)
@@ -153,7 +162,7 @@ def product(name: str, workload: Workload, device: str, trains: bool) -> Contest
     batch = Batch(workload, device, trains)
     values, offsets, general, longest = batch.values, batch.offsets, Peers(batch), batch.longest
     shape = (len(batch.lengths), values.size(1), 64) if name == "bmm" else (batch.total, 64)
-    other = torch.randn(shape, device=device, requires_grad=trains)
+    other = torch.randn(shape, dtype=values.dtype, device=device, requires_grad=trains)
     if name == "bmm":
         peers = general.loop(torch.mm, torch.cat, other) | general.padded(lambda x: x @ other, 0, True)
         peers |= general.nested(lambda x: x @ other) | with_fbgemm(
@@ -183,7 +192,7 @@ def cases() -> Iterator[Case]:
     for name in REDUCTIONS | SCANS:
         for label, workload in WORKLOADS.items():
             yield Case(name, label, partial(along, name, workload), trains=name != "any")
-    for name in ("topk", "spread", "pick_items", "slice", "select", "gather", "keep_rows", "pad_items", "cat_items"):
+    for name in SELECTIONS:
         for label, workload in WORKLOADS.items():
             yield Case(name, label, partial(selection, name, workload), workload.dtype.is_floating_point)
     for name in ("bmm", "bmm_transposed"):

@@ -90,9 +90,13 @@ def memory_table(results: list[Result]) -> str:
     return table(["Case", "Ragged", "Padded", "Ratio"], rows)
 
 
-def mean_ratio(results: list[Result | None]) -> str:
+def geometric_ratio(results: list[Any]) -> float | None:
     ratios = [factor for factor in map(ratio, results) if factor]
-    return times(statistics.geometric_mean(ratios) if ratios else None)
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def mean_ratio(results: list[Result | None]) -> str:
+    return times(geometric_ratio(results))
 
 
 def summary(results: list[Result]) -> str:
@@ -101,7 +105,9 @@ def summary(results: list[Result]) -> str:
         own = [result for result in results if result["family"] == family]
         forward, backward = ([result for result in own if result["backward"] == way] for way in (False, True))
         means = map(mean_ratio, (forward, backward, [result.get("thp") for result in forward]))
-        target = "" if "odd shapes" in family or "ten times" in family else f"{TARGETS.get(family, 2)}x"
+        target = (
+            "" if any(word in family for word in ("odd shapes", "ten times", "sweep")) else f"{TARGETS.get(family, 2)}x"
+        )
         rows.append(table_row([family, target, *means, f"{sum(map(loses, own))} of {len(own)}"]))
     for family, peer, factor, left_out in PEER_TARGETS:
         own = [r for r in results if r["family"] == family and peer in r["peers"] and r["case"] != left_out]

@@ -20,6 +20,7 @@ class Workload:
     lengths: Callable[[], Tensor]
     row: tuple[int, ...]
     dtype: torch.dtype = torch.float32
+    view: str = ""  # "transposed" or "sliced"
 
 
 WORKLOADS = {
@@ -44,16 +45,24 @@ class Batch:
         self.longest, self.total = int(lengths.max()), int(lengths.sum())
         self.offsets = torch.nn.functional.pad(self.lengths.cumsum(0), (1, 0)).to(device)
         values = torch.randn(self.total, *workload.row, device=device)
-        self.values = (values if workload.dtype.is_floating_point else values * 1000).to(workload.dtype)
+        scaled = values > 2 if workload.dtype == torch.bool else values * 1000
+        self.view = workload.view
+        self.values = self.laid_out(values if workload.dtype.is_floating_point else scaled, workload.dtype)
         self.values.requires_grad_(trains)
+
+    def laid_out(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        values = values.to(dtype)
+        if self.view == "sliced":
+            return torch.cat([values, values], -1).chunk(2, -1)[1]
+        return values.mT.contiguous().mT if self.view else values
 
     def items(self) -> list[Tensor]:
         parts = self.values.detach().split(self.lengths.tolist())
-        return [part.clone().requires_grad_(self.values.requires_grad) for part in parts]
+        return [self.laid_out(part.clone()).requires_grad_(self.values.requires_grad) for part in parts]
 
     def padded(self, batch_first: bool) -> Tensor:
         padded = torch.nn.utils.rnn.pad_sequence(self.items(), batch_first)
-        return padded.detach().requires_grad_(self.values.requires_grad)
+        return self.laid_out(padded.detach()).requires_grad_(self.values.requires_grad)
 
     def jagged(self) -> Tensor:
         return torch.nested.nested_tensor_from_jagged(self.values, self.offsets, min_seqlen=1, max_seqlen=self.longest)

@@ -22,6 +22,10 @@ hypothesis.settings.register_profile("long", hypothesis.settings.get_profile("qu
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--malformed", type=int, default=4000, help="how many malformed calls to try")
+
+
 @pytest.fixture(params=["cpu", "emulated", *(["cuda"] if torch.cuda.is_available() else [])])
 def target(request):
     """Whose kernels run. "emulated" is the CUDA code, run thread by thread on CPU tensors."""

@@ -12,6 +12,6 @@ OMP_NUM_THREADS=1 stage tests 120 "${pytest[@]}" -n 12 --dist loadgroup -k "$on_
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage compute-sanitizer 60 compute-sanitizer --error-exitcode 1 \
   "${pytest[@]}" -k "test_runs_on_the_current_stream or (cuda and test_threads_share_items_and_rows)"
 stage benchmarks 150 python -m benchmarks --device cuda --forward \
-  '^(nested_tensor|to_padded|from_padded|pack.*|pad_packed|sum|softmax): (hist|prot)|200 MB|1,000|(sparse|dense), 10 million'
+  '^(nested_tensor|to_padded|from_padded|pack.*|pad_packed|sum|softmax): (hist|prot)|^attention, .*(1,024|median 100)|build and pad|200 MB|1,000|(sparse|dense), 10 million'
 OMP_NUM_THREADS=1 stage compiled 90 "${pytest[@]}" -n 12 -k "$on_gpu" -m compiles
 exit $status

@@ -18,7 +18,7 @@ def band(queries, keys, window, causal, shift=0):
     return (distance >= -left) & (distance <= (0 if causal else right))
 
 
-def each_item(q, k, v, q_lengths, k_lengths, mask=None, causal=False, scale=None, window=None, from_the_end=False):
+def each_item(q, k, v, q_lengths, k_lengths, mask=None, causal=False, scale=None, window=None):
     """torch's own function on each item, in float64."""
     outputs = [q.new_zeros(0, q.shape[1], v.shape[2]).double() + 0 * (q.sum() + k.sum() + v.sum())]
     for i, parts in enumerate(zip(q.split(q_lengths), k.split(k_lengths), v.split(k_lengths), strict=True)):
@@ -27,7 +27,7 @@ def each_item(q, k, v, q_lengths, k_lengths, mask=None, causal=False, scale=None
         if mask is not None:
             own = mask[i if len(mask) > 1 else 0, :, :n, :m]
             bias = bias.masked_fill(~own, -math.inf) if mask.dtype == torch.bool else bias + own
-        bias = bias.masked_fill(~band(n, m, window, causal, (m - n) * from_the_end).to(q.device), -math.inf)
+        bias = bias.masked_fill(~band(n, m, window, causal).to(q.device), -math.inf)
         parts = [x.double().transpose(0, 1) for x in parts]
         outputs.append(F.scaled_dot_product_attention(*parts, bias, scale=scale, enable_gqa=True).transpose(0, 1))
     return torch.cat(outputs).to(q.dtype)
@@ -175,34 +175,69 @@ def test_bad_arguments(change, message):
         ops.attention(**arguments | change)
 
 
+def in_the_manner_of_torchs_kernels(q, k, v, q_offsets, k_offsets, longest, causal, scale, window=None, backward=None):
+    """(out, logsumexp), or the gradients for backward=(grad, out, logsumexp). A window aligns at the end."""
+    assert q_offsets.dtype == k_offsets.dtype == torch.int32 and all(x.stride(2) == 1 for x in (q, k, v))
+    assert q_offsets.diff().max() <= longest[0] <= len(q) and k_offsets.diff().max() <= longest[1] <= len(k)
+    lengths = zip(q_offsets.diff().tolist(), k_offsets.diff().tolist(), strict=True)
+    seen = torch.block_diag(*[band(n, m, window, causal, (m - n) * bool(window)) for n, m in lengths])
+    dtype, groups = q.dtype, (k.shape[1], -1)
+    q, k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
+    scores = (q @ k.mT * scale).masked_fill(~seen, -math.inf)
+    if backward is None:
+        return (scores.softmax(2).nan_to_num() @ v).transpose(0, 1).to(dtype), scores.logsumexp(2)
+    grad, out = (x.float().transpose(0, 1) for x in backward[:2])
+    weights = (scores - backward[2][..., None]).exp().masked_fill(~seen, 0)
+    slopes = weights * (grad @ v.mT - (grad * out).sum(2, keepdim=True)) * scale
+    grads = slopes @ k, *(x.unflatten(0, groups).sum(1) for x in (slopes.mT @ q, weights.mT @ grad))
+    return [x.transpose(0, 1).to(dtype) for x in grads]
+
+
 @pytest.fixture
 def fused_calls():
-    """Stands in for torch's CUDA kernels, with their conventions, on an emulated GPU. Yields the calls that they get."""
-    calls = []
-
-    def lengths(*offsets):
-        assert all(x.dtype == torch.int32 for x in offsets)
-        return [x.diff().tolist() for x in offsets]
+    """Stands in for torch's CUDA kernels, with their conventions, on an emulated GPU. Yields the calls they get."""
+    calls, state = [], torch.tensor([5, 7], dtype=torch.uint64)
 
     def flash(q, k, v, q_offsets, k_offsets, max_q, max_k, p, causal, debug, *, scale, **window):
         calls.append("flash")
-        assert (
-            q.itemsize == 2 and q.stride(2) == 1 and max_q >= q_offsets.diff().max() and max_k >= k_offsets.diff().max()
-        )
-        sides = window["window_size_left"], window["window_size_right"]
-        out = each_item(q, k, v, *lengths(q_offsets, k_offsets), None, causal, scale, sides, from_the_end=True)
-        return out, *[q.new_empty(0)] * 4
+        arguments = q, k, v, q_offsets, k_offsets, (max_q, max_k), causal, scale, tuple(window.values())
+        return *in_the_manner_of_torchs_kernels(*arguments), state.clone(), q.new_empty(0), q.new_empty(0)
 
-    def efficient(q, k, v, bias, q_offsets, k_offsets, max_q, max_k, p, mask_type, compute_logsumexp, *, scale):
+    def flash_backward(grad, q, k, v, out, logsumexp, q_offsets, k_offsets, max_q, max_k, p, causal, given, _, **rest):
+        calls.append("flash")
+        assert torch.equal(given, state) and logsumexp.is_contiguous()
+        arguments = q, k, v, q_offsets, k_offsets, (max_q, max_k), causal, rest.pop("scale"), tuple(rest.values())
+        return tuple(in_the_manner_of_torchs_kernels(*arguments, (grad, out, logsumexp)))
+
+    def unwritten(rows, own, other):
+        return rows.masked_fill((other.diff() == 0).repeat_interleave(own.diff())[:, None, None], math.nan)[None]
+
+    def efficient(q, k, v, bias, q_offsets, k_offsets, max_q, max_k, p, causal, with_logsumexp, *, scale):
         calls.append("efficient")
-        assert q.shape[2] == k.shape[2] and p == 0 and mask_type in (0, 1)
-        out = each_item(q[0], k[0], v[0], *lengths(q_offsets, k_offsets), None, mask_type == 1, scale)
-        unwritten = (k_offsets.diff() == 0).repeat_interleave(q_offsets.diff())
-        return out.masked_fill(unwritten[:, None, None], math.nan)[None], *[q.new_empty(0)] * 3, max_q, max_k
+        assert q.shape[2] == k.shape[2] and p == 0 and with_logsumexp
+        out, logsumexp = in_the_manner_of_torchs_kernels(
+            q[0], k[0], v[0], q_offsets, k_offsets, (max_q, max_k), causal, scale
+        )
+        padded = ops.to_padded(logsumexp.T, q_offsets, math.inf, 32).mT
+        return unwritten(out, q_offsets, k_offsets), padded, q.new_empty(0), q.new_empty(0), max_q, max_k
+
+    def efficient_backward(
+        grad, q, k, v, bias, out, q_offsets, k_offsets, max_q, max_k, padded, p, *rest, scale, num_splits_key
+    ):
+        calls.append("efficient")
+        assert padded.shape[2] == 32 and num_splits_key == 1
+        backward = grad[0], out[0], ops.from_padded(padded.mT, q_offsets).T
+        grads = in_the_manner_of_torchs_kernels(
+            q[0], k[0], v[0], q_offsets, k_offsets, (max_q, max_k), rest[2], scale, None, backward
+        )
+        sides = (q_offsets, k_offsets), (k_offsets, q_offsets), (k_offsets, q_offsets)
+        return *(unwritten(x, *side) for x, side in zip(grads, sides, strict=True)), q.new_empty(0)
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl("_flash_attention_forward", flash, "AutogradCPU")
-    library.impl("_efficient_attention_forward", efficient, "AutogradCPU")
+    library.impl("_flash_attention_forward", flash, "CPU")
+    library.impl("_flash_attention_backward", flash_backward, "CPU")
+    library.impl("_efficient_attention_forward", efficient, "CPU")
+    library.impl("_efficient_attention_backward", efficient_backward, "CPU")
     _C.emulate_grid(2, 90)
     yield calls
     _C.emulate_grid(0)
@@ -217,6 +252,7 @@ def fused_calls():
         (torch.float16, True, 8, {"causal": True}, ["efficient"]),
         (torch.float32, False, 8, {"causal": True}, ["efficient"]),
         (torch.float32, True, 8, {}, ["efficient"]),
+        (torch.float16, False, 8, {"scale": -0.2}, ["efficient"]),
         (torch.float16, True, 8, {"window": (1, 1)}, []),
         (torch.float32, False, 6, {}, []),
         (torch.float64, False, 8, {}, []),
@@ -228,6 +264,7 @@ def test_a_gpu_gets_the_kernel_that_serves_the_call(fused_calls, dtype, cross, w
     inputs = [leaf(11, heads, width, dtype=dtype) for heads in (4, 2, 2)]
     offsets = offsets_of(q_lengths)
     others = offsets_of(k_lengths) if cross else offsets
-    actual = ops.attention(*inputs, offsets, others, None, 0.0, "causal" in options, None, options.get("window"))
-    assert fused_calls == kernels
+    settings = "causal" in options, options.get("scale"), options.get("window"), *[512 if cross else None] * 2
+    actual = ops.attention(*inputs, offsets, others, None, 0.0, *settings)
     assert_same_with_gradients(actual, each_item(*inputs, q_lengths, k_lengths, **options), inputs, TOLERANCES[dtype])
+    assert fused_calls == kernels * 2

@@ -130,6 +130,8 @@ ALIKE = {
     "flatten": lambda x: x.flatten(2).transpose(1, 2).cumsum(1),
     "flatten transposed": lambda x: x.mT.flatten(2),
     "flatten all": lambda x: x.movedim(1, -1).flatten(1),
+    "flatten with channels": lambda x: x.flatten(1, 2),
+    "in place through flatten": lambda x: (lambda y: (y.flatten(2).mul_(2), y)[1])(x.softmax(2) * 1),
     "sum": lambda x: x.sum((2, 3)),
     "sum of all": lambda x: x.sum((1, 2, 3), keepdim=True),
     "sum of rows": lambda x: x.sum(-1),
@@ -151,6 +153,14 @@ def test_each_item_as_if_alone(real_device, name):
     if not isinstance(actual, tuple):
         actual, each = (actual,), [(y,) for y in each]
     assert_same_training([y.unbind() for y in actual], [[y[k][0] for y in each] for k in range(len(actual))], parts)
+
+
+@pytest.mark.parametrize("sizes", [[(4, 6), (5, 2)], [(4, 6), (4, 2)], [(4, 6), (2, 6)]])
+def test_flatten_has_the_length_of_the_longest_item(sizes):
+    parts = images(sizes=sizes)
+    flat = nested.as_nested_tensor(parts).flatten(2)
+    assert flat.shape == (2, 3, 24) and flat.ragged_dim == 2
+    assert_same_training(flat, [part.flatten(1) for part in parts], parts)
 
 
 def test_reductions_over_the_batch_count_real_elements():
@@ -256,7 +266,7 @@ RaggedTensor([
         (lambda x: F.conv2d(x, torch.ones(1, 3, 1, 1).double()), "conv2d"),
         (lambda x: x[:, :, 0], "indexing"),
         (lambda x: torch.cat([x, x], 1), "cat"),
-        (lambda x: x.flatten(1, 2), "flatten"),
+        (lambda x: x.flatten(0, 2), "flatten"),
         (lambda x: x.sum((0, 2)), "sum"),
         (lambda x: x.positions(), "positions"),
     ],

@@ -91,7 +91,7 @@ def test_runs_on_the_current_stream(name):
 def test_sized_calls_do_not_sync_and_replay_in_a_graph(count):
     lengths = torch.randint(1, 9, (count,))
     values, offsets = make((int(lengths.sum()), 5), device="cuda"), offsets_of(lengths.tolist(), "cuda")
-    items = values.split(lengths.tolist())
+    items, heads = values.split(lengths.tolist()), torch.randn(len(values), 2, 8, device="cuda")
 
     def calls():
         padded = ops.to_padded(values, offsets, 1, 8)
@@ -105,6 +105,10 @@ def test_sized_calls_do_not_sync_and_replay_in_a_graph(count):
             ops.max(values, offsets),
             ops.softmax(values, offsets),
             ops.cumsum(values, offsets),
+            *(
+                ops.attention(x, x, x, offsets, offsets, None, 0.0, True, None, None, 8, 8)
+                for x in (heads, heads.half(), heads[..., :5])
+            ),
         ]
 
     torch.cuda.set_sync_debug_mode("error")

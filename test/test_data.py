@@ -60,6 +60,7 @@ def test_named_dims():
         ([{"a": 1}], {"b": 1}, r"names \['b'\]"),
         ([{"a": torch.ones(2, 3)}, {"a": torch.ones(2, 4)}], None, "the field 'a'.*jagged_dims"),
         ([{"a": 1}, {"a": None}], None, "the field 'a'"),
+        ([{"a": None}, {"a": [1]}], None, "the field 'a'"),
     ],
 )
 def test_collate_names_the_fault(samples, dims, message):

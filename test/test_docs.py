@@ -25,6 +25,15 @@ def test_the_table_of_functions_is_current():
 
 
 @pytest.mark.large
+@pytest.mark.parametrize("name", ["encoder", "recommender", "sentence_embeddings"])
+def test_the_example_programs_pass_their_own_checks(name):
+    try:
+        runpy.run_path(ROOT / f"docs/examples/{name}.py")
+    except OSError as error:
+        pytest.skip(f"its model cannot be downloaded: {error}")
+
+
+@pytest.mark.large
 def test_the_demo_runs(capsys):
     runpy.run_path(ROOT / "docs/examples/demo.py")
     assert capsys.readouterr().out.count("equal") == 6

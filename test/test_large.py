@@ -80,6 +80,22 @@ def test_one_dim_longer_than_2_31(device):
     assert equal(ops.from_padded(padded, offsets, side="left"), joined)
 
 
+def test_blocks_past_2_31(device):
+    side = 46344  # its square is past 2^31
+    values, sizes = pattern(side * side + 16, device), torch.tensor([[2, 8], [side, side]], device=device)
+    padded = ops.pad_blocks(values, sizes, 0, [side, side], 255)
+    assert equal(padded[1], values[16:].view(side, side)) and equal(padded[0, :2, :8], values[:16].view(2, 8))
+    assert padded[0, 2:].view(torch.int64).eq(-1).all()
+    assert equal(ops.unpad_blocks(padded, sizes, 0).view(-1, 8), values.view(-1, 8))
+
+
+def test_attention_on_rows_past_2_31(device):
+    pool = torch.empty(2**31 + 64, device=device)  # only the rows in use are touched
+    rows = pool.as_strided((3, 2, 8), (2**30, 8, 1)).copy_(torch.randn(3, 2, 8))
+    offsets, compact = offsets_of([3], device), rows.contiguous()
+    assert torch.equal(*(ops.attention(x, x, x, offsets, offsets) for x in (rows, compact)))
+
+
 def test_sparse_keys_past_2_31(device):
     table = pattern(LONG, device)
     indices = torch.tensor([[5, LONG - 1]], device=device)

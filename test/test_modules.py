@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import assert_same, assert_same_training, leaf
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.testing import assert_close
 
 import torch_ragged as nested
@@ -55,6 +56,16 @@ def test_attention_shares_key_heads(real_device, key_heads, grouped):
         return sdpa(q.transpose(1, 2), k.transpose(1, 2), k.transpose(1, 2), enable_gqa=grouped)
 
     assert_same_training(attend(batch(q), batch(k)), alone(attend, q, k), q + k)
+
+
+def test_masks_that_are_not_plain_tensors():
+    x, shorter = batch(items([5, 2, 7], 8)), batch(items([4, 2, 7], 8))
+    for bias in (causal_upper_left(7, 7), causal_lower_right(7, 7)):
+        assert torch.equal(sdpa(x, x, x, bias), sdpa(x, x, x, is_causal=True))
+    assert torch.equal(sdpa(x, x, x, (x @ x.mT) * 0), sdpa(x, x, x))
+    for call in (lambda: sdpa(shorter, x, x, causal_lower_right(7, 7)), lambda: sdpa(x, x, x, shorter.mT[:, :1])):
+        with pytest.raises(RuntimeError, match="item 0 has 4 rows in one and 5"):
+            call()
 
 
 def test_attention_follows_autocast():
@@ -255,6 +266,17 @@ def test_other_modules_on_channels(real_device, module):
     check_on_channels(module.to(real_device).double(), [3, 10, 7], real_device, list(module.parameters()))
 
 
+def test_pooling_at_the_edges_of_arithmetic():
+    large = nested.nested_tensor([torch.full((1, 100), 1000.0).half()], jagged_dim=2)
+    assert F.avg_pool1d(large, 100, ceil_mode=True).tolist() == [[[1000]]]
+    part = torch.tensor([[0.0, 0, 1, 2]], requires_grad=True)
+    assert_same_training(
+        F.lp_pool1d(nested.as_nested_tensor([part], jagged_dim=2), 2, 2), [F.lp_pool1d(part, 2, 2)], [part], 1e-6
+    )
+    with_empty = nested.nested_tensor([torch.ones(1, 3), torch.ones(1, 0)])
+    assert nn.Conv1d(1, 1, 3, padding=1, padding_mode="reflect")(with_empty).lengths().tolist() == [3, 0]
+
+
 def test_nothing_leaks_between_items():
     x = nested.nested_tensor([torch.ones(1, 4), torch.full((1, 3), math.nan), torch.ones(1, 5)])
     for module in (nn.Conv1d(1, 1, 3, 2, 2), nn.MaxPool1d(3, 2, 1, ceil_mode=True), nn.AvgPool1d(2, 3, ceil_mode=True)):
@@ -336,7 +358,8 @@ COMPILED = {
 @pytest.mark.parametrize(
     ("name", "training", "backend"),
     [
-        *((name, True, "inductor" if name in ("rotary", "strides") else "aot_eager") for name in COMPILED),
+        *((name, True, "inductor" if name == "rotary" else "aot_eager") for name in COMPILED),
+        ("strides", True, "inductor"),
         ("transformer", False, "aot_eager"),
         ("weights", False, "aot_eager"),
     ],
@@ -348,7 +371,7 @@ def test_compiles_whole(real_device, name, training, backend):
     )
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(model, fullgraph=True, backend=counter)
-    for lengths in ([5, 12, 7], [13, 9], [4, 4, 6, 17]):
+    for lengths in ([5, 12, 7], [13, 9], [4, 4, 6, 17])[: 1 if backend == "inductor" else 3]:  # it takes long
         ids = nested.nested_tensor([torch.randint(11, (n,), device=real_device) for n in lengths])
         with torch.set_grad_enabled(training):
             assert_same_training(compiled(ids), model(ids), model.parameters(), 2e-4)

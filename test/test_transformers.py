@@ -117,7 +117,9 @@ def test_generation_and_caches_take_the_ordinary_path(family, use_cache):
 def test_copies_checkpointing_and_tuples(tmp_path):
     model, (ids, real) = unpad(unpad(tiny("llama", "LM"))), tokens()
     expected = model(ids, real, labels=ids)
-    other = copy.deepcopy(model)
+    other, replica = copy.deepcopy(model), model._replicate_for_data_parallel()
+    replica.lm_head = torch.nn.Identity()
+    assert replica(ids, real).logits.shape[2] == 16
     assert_same(other(ids, real, return_dict=False)[0], expected.logits)
     assert_same(pickle.loads(pickle.dumps(model))(ids, real).logits, expected.logits)
     torch.nn.init.zeros_(other.lm_head.weight)
@@ -131,6 +133,20 @@ def test_copies_checkpointing_and_tuples(tmp_path):
         atol=1e-5,
         rtol=1e-5,
     )
+
+
+def test_token_classification_needs_no_padding_token():
+    padded, (_, real) = tiny("llama", "ForTokenClassification"), tokens()
+    inputs = {"inputs_embeds": torch.randn(4, 8, 16).double(), "attention_mask": real}
+    assert_close(
+        unpad(copy.deepcopy(padded))(**inputs).logits[real], padded(**inputs).logits[real], atol=1e-5, rtol=1e-5
+    )
+
+
+def test_another_attention_implementation_brings_back_the_ordinary_path():
+    model = unpad(tiny("bert"))
+    model.set_attn_implementation("eager")
+    assert model(*tokens(), output_attentions=True).attentions[0].shape == (4, 4, 8, 8)
 
 
 def test_what_it_cannot_serve_raises():

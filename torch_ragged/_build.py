@@ -39,6 +39,10 @@ def extension(name: str, folder: Path) -> Extension:
     if os.environ.get("TORCH_RAGGED_WERROR") == "1":
         compiler.append("/WX" if windows else "-Werror")
         nvcc.append("--Werror=all-warnings")
+    linker = []
+    if os.environ.get("TORCH_RAGGED_SANITIZE") == "1":
+        linker = ["-fsanitize=address,undefined"]
+        compiler += [*linker, "-O1", "-g1", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
     sources = sorted(folder.rglob("*.cpp"))
     macros = [("RAGGED_TORCH_VERSION", torch.__version__), ("TORCH_ASSERT_ONLY_METHOD_OPERATORS", "1")]
     kind = cpp_extension.CppExtension
@@ -58,12 +62,13 @@ def extension(name: str, folder: Path) -> Extension:
         include_dirs=[str(folder.resolve())],
         depends=[str(path) for pattern in ("*.h", "*.cu") for path in folder.rglob(pattern)],
         define_macros=macros,
+        extra_link_args=linker,
         extra_compile_args={"cxx": compiler + openmp + system, "nvcc": nvcc},
     )
 
 
-def run_setup(folder: Path) -> None:
+def run_setup(folder: str) -> None:
     """Runs the setuptools command that is on the command line, for the sources in ``folder``."""
     os.environ["PATH"] += os.pathsep + ninja.BIN_DIR  # the environment may not be activated
     name = "torch_ragged._C_" + re.sub(r"\W", "_", torch.__version__)
-    setup(ext_modules=[extension(name, folder)], cmdclass={"build_ext": cpp_extension.BuildExtension})
+    setup(ext_modules=[extension(name, Path(folder))], cmdclass={"build_ext": cpp_extension.BuildExtension})

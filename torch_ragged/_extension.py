@@ -1,4 +1,4 @@
-"""Loads the compiled extension. Its name holds the torch that it was built for, and any other gets a build of its own."""
+"""Loads the compiled extension. Its name holds the torch that it was built for. Any other gets its own build."""
 
 import hashlib
 import importlib.util
@@ -43,7 +43,7 @@ def build(target: Path) -> None:
     for stale in target.parent.glob("building-*"):
         shutil.rmtree(stale, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="building-", dir=target.parent) as folder:
-        code = f"import runpy, pathlib; runpy.run_path({str(_PACKAGE / '_build.py')!r})['run_setup'](pathlib.Path({str(_SOURCES)!r}))"
+        code = f"import runpy; runpy.run_path({str(_PACKAGE / '_build.py')!r})['run_setup']({str(_SOURCES)!r})"
         done = subprocess.run(
             [sys.executable, "-c", code, "build_ext", "--build-lib=.", "--build-temp=objects"],
             cwd=folder,

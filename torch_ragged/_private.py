@@ -20,6 +20,8 @@ in_func_transform = torch._C._are_functorch_transforms_active
 assert_async = torch._assert_async
 # Tells the compiler a fact about a size that depends on data.
 assume = torch._check
+# nn.DataParallel copies a module by this method, which would leave a replaced forward bound to the original.
+REPLICATE = "_replicate_for_data_parallel"
 # The compiler treats these dims of an input as dynamic, without a mark on each tensor.
 DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices"
 
@@ -62,7 +64,7 @@ def hide_static_shape(subclass: type) -> None:
 
 
 def show_rules_to_modules(subclass: type) -> None:
-    """The front end denies that a tensor made in the graph has rules, so nn.Transformer would take its dense fast path."""
+    """The front end denies that a tensor made in the graph has rules, so nn.Transformer would take its fast path."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables import torch as handlers
 

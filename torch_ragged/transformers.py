@@ -14,7 +14,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from . import ops
-from .tensor import RaggedTensor, nested_tensor_from_jagged
+from ._private import REPLICATE
+from .tensor import RaggedTensor, as_nested_tensor, nested_tensor_from_jagged
 
 __all__ = ["unpad"]
 
@@ -53,14 +54,29 @@ def unpad(model: Model) -> Model:
     base = model.base_model
     if model is not base and not name.endswith(HEADS):
         raise NotImplementedError(f"unpad serves base models and the heads {', '.join(HEADS)}, but got a {name}.")
+    if size := getattr(model.config, "chunk_size_feed_forward", 0):
+        raise NotImplementedError(f"unpad needs a model whose chunk_size_feed_forward is 0, but it is {size}.")
     model.set_attn_implementation("torch_ragged")
-    for module, on_ragged in {model: _head_on_ragged, base: _base_on_ragged}.items():
+    for module in {model, base}:
         if getattr(module.forward, "func", None) is not _forward:
-            forward = vars(module).get("forward") or functools.partial(type(module).forward, module)
-            unpadded = functools.partial(_forward, module, forward, inspect.signature(module.forward), on_ragged)
-            unpadded.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
-            module.forward = unpadded
+            _replace_forward(module)
     return model
+
+
+def _replace_forward(module: Any) -> Any:
+    """With partials, which deepcopy and pickle bind to the copy."""
+    signature = inspect.signature(module.forward)
+    forward = vars(module).get("forward") or functools.partial(type(module).forward, module)
+    module.forward = functools.partial(_forward, module, forward, signature)
+    module.forward.__signature__ = signature
+    setattr(module, REPLICATE, functools.partial(_replica, module))
+    return module
+
+
+def _replica(module: Any) -> Any:
+    replica = getattr(type(module), REPLICATE)(module)
+    del replica.forward
+    return _replace_forward(replica)
 
 
 def _attention(
@@ -91,13 +107,13 @@ def _is_given(value: Any) -> bool:
     return isinstance(value, Tensor) or not (value is None or value is False or (type(value) is int and value == 0))
 
 
-def _forward(
-    model: Any, forward: Callable[..., Any], signature: Any, on_ragged: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
+def _forward(model: Any, forward: Callable[..., Any], signature: Any, *args: Any, **kwargs: Any) -> Any:
     given = signature.bind(*args, **kwargs).arguments
     given = given.pop("kwargs", {}) | given
+    given = {name: as_nested_tensor(x) if isinstance(x, Tensor) and x.is_nested else x for name, x in given.items()}
     tokens = given["input_ids"] if given.get("input_ids") is not None else given.get("inputs_embeds")
     asked = [name for name in _OF_GENERATION if _is_given(given.get(name))]
+    asked += ["another attention implementation"] * (model.config._attn_implementation != "torch_ragged")
     if asked and isinstance(tokens, RaggedTensor):
         raise NotImplementedError(f"A call with {asked[0]} takes the ordinary path, which needs padded input.")
     if asked or tokens is None or "ragged_rows" in given:
@@ -111,13 +127,14 @@ def _forward(
     }
     as_tuple = not given.get("return_dict", model.config.return_dict)
     given["return_dict"] = True
+    on_ragged = (
+        functools.partial(_base_on_ragged, model, forward) if model is model.base_model else lambda x: forward(**x)
+    )
     if isinstance(tokens, RaggedTensor):
-        output = on_ragged(model, forward, _all_ragged(model, given, tokens))
+        output = on_ragged(_all_ragged(model, given, tokens))
     else:
         given, kept = _without_padding(model, given, tokens)
-        output = _mapped(
-            on_ragged(model, forward, given), lambda x: _padded(x, kept) if isinstance(x, RaggedTensor) else x
-        )
+        output = _mapped(on_ragged(given), lambda x: _padded(x, kept) if isinstance(x, RaggedTensor) else x)
     return output.to_tuple() if as_tuple else output
 
 
@@ -172,7 +189,9 @@ def _check_exact(model: Any, given: Arguments, real: Tensor) -> None:
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
     if rope in ("dynamic", "longrope") and not real[:, -1].any():
         raise NotImplementedError(f"With rope_type '{rope}', the batch must be padded to its longest item and no more.")
-    if hasattr(model, "score"):  # it classifies by the last token that is not the padding token
+    if hasattr(model, "score") and type(model).__name__.endswith(
+        "ForSequenceClassification"
+    ):  # it classifies by the last token that is not the padding token
         known = "input_ids" in given and config.pad_token_id is not None
         counted = given["input_ids"] != config.pad_token_id if known else torch.ones_like(real)
         last = (counted * torch.arange(real.shape[1], device=real.device)).argmax(1, keepdim=True)
@@ -218,10 +237,6 @@ def _padded(x: RaggedTensor, kept: Tensor) -> Tensor:
         if torch.equal(kept, mask):
             return ops.to_padded(x.values(), x.offsets(), 0, kept.shape[1], side=side)  # type: ignore[arg-type]
     return x.values().new_zeros(*kept.shape, *x.shape[2:]).index_put_((kept,), x.values())
-
-
-def _head_on_ragged(model: Any, forward: Callable[..., Any], given: Arguments) -> Any:
-    return forward(**given)
 
 
 def _base_on_ragged(model: Any, forward: Callable[..., Any], given: Arguments) -> Any:

@@ -31,7 +31,7 @@ Tensor allocate(const char* op, c10::SymIntArrayRef shape, const at::TensorOptio
 
 Shape shape_of(std::initializer_list<SymInt> leading, const Tensor& tensor, int64_t from) {
   Shape shape(leading);
-  shape.append(tensor.sym_sizes().begin() + from, tensor.sym_sizes().end());
+  shape.append(tensor.sym_sizes().begin() + lesser(from, tensor.dim()), tensor.sym_sizes().end());
   return shape;
 }
 

@@ -7,6 +7,7 @@
 #include "cpu/schedule.h"
 #include "ops/fused_attention.h"
 #include "ops/items.h"
+#include "ops/operator.h"
 
 namespace ragged {
 namespace {
@@ -60,36 +61,61 @@ Pairs pairs_of(const Tensor& tensor) {
 
 void check_covered(const CheckedOffsets& rows, int64_t limit, const char* limit_name) {
   rows.check_lengths(op, limit, limit_name, "");
-  if (!checks_on_host(rows.tensor.device()))
-    at::_assert_async(rows.tensor.diff().le(limit).all(), "device-side assert: an item is longer than the mask");
+  if (!checks_on_host(rows.tensor.device()) && limit < rows.total)
+    at::_assert_async(rows.tensor.diff().le(limit).all(),
+                      "device-side assert: an item exceeds the mask or the maximum");
 }
 
-// For the kernels. Half types are widened first.
-struct CheckedAttention : Attention {
-  CheckedAttention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& query_offsets,
-                   const Tensor& key_offsets, const MaybeTensor& bias, const MaybeTensor& seed, double p, double factor,
-                   int64_t before, int64_t after)
-      : Attention{} {
-    check_arguments(q, k, v, query_offsets, key_offsets, bias, p);
-    const CheckedOffsets query_rows(op, query_offsets, q.size(0), "query_offsets");
-    const CheckedOffsets key_rows(op, key_offsets, k.size(0), "key_offsets");
-    query_rows.check_on_device();
-    key_rows.check_on_device();
-    kept = {query_rows.tensor, key_rows.tensor};
-    queries = query_rows, keys = key_rows;
-    heads = q.size(1), key_heads = k.size(1), width = q.size(2), value_width = v.size(2);
-    dtype = q.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-    query = read(q), key = read(k), value = read(v);
-    if (bias) {
-      if (bias->size(2) != 1) check_covered(query_rows, bias->size(2), "mask.size(-2)");
-      if (bias->size(3) != 1) check_covered(key_rows, bias->size(3), "mask.size(-1)");
-      mask = pairs_of(kept.emplace_back(bias->scalar_type() == at::kBool ? *bias : bias->to(dtype)));
-    }
+AttentionCall checked_call(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& query_offsets,
+                           const Tensor& key_offsets, const MaybeTensor& mask, double dropout, double scale,
+                           int64_t left, int64_t right, bool self, const MaybeSize& max_query_length,
+                           const MaybeSize& max_key_length) {
+  check_arguments(query, key, value, query_offsets, key_offsets, mask, dropout);
+  TORCH_CHECK_VALUE(std::isfinite(scale), op, ": scale must be finite, but is ", scale, ".");
+  const auto check_side = [&](const CheckedOffsets& rows, int64_t dim, const char* size, const MaybeSize& limit,
+                              const char* limit_name) -> std::optional<int64_t> {
+    rows.check_on_device();
+    if (mask && mask->size(dim) != 1) check_covered(rows, mask->size(dim), size);
+    if (!limit) return std::nullopt;
+    check_covered(rows, checked_size(op, limit_name, *limit), limit_name);
+    return limit->expect_int();
+  };
+  const CheckedOffsets queries(op, query_offsets, query.size(0), "query_offsets");
+  const CheckedOffsets keys(op, key_offsets, key.size(0), "key_offsets");
+  return {query,
+          key,
+          value,
+          queries.tensor,
+          keys.tensor,
+          self,
+          dropout,
+          scale,
+          left,
+          right,
+          check_side(queries, 2, "mask.size(-2)", max_query_length, "max_query_length"),
+          check_side(keys, 3, "mask.size(-1)", max_key_length, "max_key_length")};
+}
+
+at::ScalarType wide_type(const Tensor& rows) {
+  return rows.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+// For our kernels. Half types are widened first.
+struct WidenedAttention : Attention {
+  WidenedAttention(const AttentionCall& call, const MaybeTensor& bias, const MaybeTensor& seed) : Attention{} {
+    queries = {IndexVector(op, "offsets", call.query_offsets), call.query_offsets.numel() - 1, call.query.size(0)};
+    keys = {IndexVector(op, "offsets", call.key_offsets), queries.items, call.key.size(0)};
+    heads = call.query.size(1), key_heads = call.key.size(1);
+    width = call.query.size(2), value_width = call.value.size(2);
+    dtype = wide_type(call.query);
+    query = read(call.query), key = read(call.key), value = read(call.value);
+    if (bias) mask = pairs_of(kept.emplace_back(bias->scalar_type() == at::kBool ? *bias : bias->to(dtype)));
     constexpr int64_t kOpen = int64_t{1} << 61;
-    left = before < 0 ? kOpen : lesser(before, kOpen), right = after < 0 ? kOpen : lesser(after, kOpen);
-    scale = factor;
+    left = call.left < 0 ? kOpen : lesser(call.left, kOpen), right = call.right < 0 ? kOpen : lesser(call.right, kOpen);
+    scale = call.scale;
     if (!seed) return;
-    check_like(op, "seed", *seed, q.new_empty({}, at::kLong), {});
+    check_like(op, "seed", *seed, call.query.new_empty({}, at::kLong), {});
+    const double p = call.dropout;
     dropout = {seed->const_data_ptr<int64_t>(), static_cast<uint32_t>(p * UINT32_MAX), p < 1 ? 1 / (1 - p) : 0};
   }
 
@@ -108,36 +134,45 @@ struct CheckedAttention : Attention {
   Tensors kept;
 };
 
-std::tuple<Tensor, Tensor> forward(const Tensor& query, const Tensor& key, const Tensor& value,
-                                   const Tensor& query_offsets, const Tensor& key_offsets, const MaybeTensor& mask,
-                                   const MaybeTensor& seed, double dropout, double scale, int64_t left, int64_t right,
-                                   MaybeSize max_query_length, MaybeSize max_key_length) {
-  CheckedAttention a(query, key, value, query_offsets, key_offsets, mask, seed, dropout, scale, left, right);
-  const auto check_limit = [](const Tensor& rows, const Tensor& offsets, const MaybeSize& limit, const char* name) {
-    if (limit) CheckedOffsets(op, rows, offsets).check_lengths(op, checked_size(op, name, *limit), name, "");
-  };
-  check_limit(query, query_offsets, max_query_length, "max_query_length");
-  check_limit(key, key_offsets, max_key_length, "max_key_length");
+using Triple = std::tuple<Tensor, Tensor, Tensor>;
+
+Triple forward(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& query_offsets,
+               const Tensor& key_offsets, const MaybeTensor& mask, const MaybeTensor& seed, double dropout,
+               double scale, int64_t left, int64_t right, bool self, MaybeSize max_query_length,
+               MaybeSize max_key_length) {
+  const AttentionCall call = checked_call(query, key, value, query_offsets, key_offsets, mask, dropout, scale, left,
+                                          right, self, max_query_length, max_key_length);
+  if (const auto fused = mask ? std::nullopt : fused_attention(call))
+    return {fused->out, fused->statistics, fused->random_state};
+  WidenedAttention a(call, mask, seed);
   const Tensor out = a.fresh(query, a.value_width, a.out), statistics = a.fresh(query, 2, a.statistics);
   if (statistics.numel() > 0) On(query.device())->attention.forward(a);
-  return {dense_as(out, query.scalar_type()), statistics};
+  return {dense_as(out, query.scalar_type()), statistics, query.new_zeros({2}, at::kLong)};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& out, const Tensor& statistics,
-                                                    const Tensor& query, const Tensor& key, const Tensor& value,
-                                                    const Tensor& query_offsets, const Tensor& key_offsets,
-                                                    const MaybeTensor& mask, const MaybeTensor& seed, double dropout,
-                                                    double scale, int64_t left, int64_t right, bool for_mask) {
-  CheckedAttention a(query, key, value, query_offsets, key_offsets, mask, seed, dropout, scale, left, right);
-  check_like(op, "out", out, query, {a.queries.total, a.heads, a.value_width});
+                                                    const Tensor& random_state, const Tensor& query, const Tensor& key,
+                                                    const Tensor& value, const Tensor& query_offsets,
+                                                    const Tensor& key_offsets, const MaybeTensor& mask,
+                                                    const MaybeTensor& seed, double dropout, double scale, int64_t left,
+                                                    int64_t right, bool self, MaybeSize max_query_length,
+                                                    MaybeSize max_key_length, bool for_mask) {
+  const AttentionCall call = checked_call(query, key, value, query_offsets, key_offsets, mask, dropout, scale, left,
+                                          right, self, max_query_length, max_key_length);
+  check_like(op, "out", out, query, {query.size(0), query.size(1), value.size(2)});
   check_like(op, "grad", grad, query, out.sym_sizes());
-  check_like(op, "statistics", statistics, query.new_empty({}, a.dtype), {a.queries.total, a.heads, 2});
+  check_like(op, "statistics", statistics, query.new_empty({}, wide_type(query)), {query.size(0), query.size(1), 2});
+  check_like(op, "random_state", random_state, query.new_empty({}, at::kLong), {2});
+  Tensor mask_grad = query.new_empty({0});
+  if (const auto fused = mask ? std::nullopt : fused_attention_backward(call, {out, statistics, random_state}, grad))
+    return {(*fused)[0], (*fused)[1], (*fused)[2], mask_grad};
+
+  WidenedAttention a(call, mask, seed);
   a.out = a.read(out), a.statistics = a.read(statistics);
   AttentionGrads grads{};
   grads.out = a.read(grad);
   const Tensor query_grad = a.fresh(query, a.width, grads.query), key_grad = a.fresh(key, a.width, grads.key);
   const Tensor value_grad = a.fresh(value, a.value_width, grads.value);
-  Tensor mask_grad = query.new_empty({0});
   if (for_mask && mask) {
     const int64_t sharers = a.queries.items * a.heads / greater(mask->size(0) * mask->size(1), 1);
     const bool shared = checks_on_host(query.device()) && (sharers > 1 || mask->size(2) == 1);
@@ -151,24 +186,23 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
   return {dense_as(query_grad, dtype), dense_as(key_grad, dtype), dense_as(value_grad, dtype), mask_grad};
 }
 
-std::tuple<Tensor, Tensor> forward_with_history(const Tensor& query, const Tensor& key, const Tensor& value,
-                                                const Tensor& query_offsets, const Tensor& key_offsets,
-                                                const MaybeTensor& mask, const MaybeTensor& seed, double dropout,
-                                                double scale, int64_t left, int64_t right, MaybeSize max_query_length,
-                                                MaybeSize max_key_length) {
-  const auto [out, statistics] =
+Triple forward_with_history(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& query_offsets,
+                            const Tensor& key_offsets, const MaybeTensor& mask, const MaybeTensor& seed, double dropout,
+                            double scale, int64_t left, int64_t right, bool self, MaybeSize max_query_length,
+                            MaybeSize max_key_length) {
+  const auto [out, statistics, state] =
       Operator<forward>::below_autograd(query, key, value, query_offsets, key_offsets, mask, seed, dropout, scale, left,
-                                        right, max_query_length, max_key_length);
+                                        right, self, max_query_length, max_key_length);
   const Tensor bias = mask.value_or(Tensor());
-  if (!needs_history({query, key, value, bias})) return {out, statistics};
+  if (!needs_history({query, key, value, bias})) return {out, statistics, state};
   record("AttentionBackward", {query, key, value, bias}, out,
-         {out, statistics, query, key, value, query_offsets, key_offsets, bias, seed.value_or(Tensor())},
+         {out, statistics, state, query, key, value, query_offsets, key_offsets, bias, seed.value_or(Tensor())},
          [=](const Backward& b) {
            const Tensors& s = b.saved;
-           const auto [for_query, for_key, for_value, for_mask] =
-               Operator<backward>::below_autograd(b.grad, s[0], s[1], s[2], s[3], s[4], s[5], s[6], if_defined(s[7]),
-                                                  if_defined(s[8]), dropout, scale, left, right, b.needs[3]);
-           const Tensors grads{for_query, for_key, for_value, for_mask}, sources{b.grad, s[2], s[3], s[4], s[7]};
+           const auto [for_query, for_key, for_value, for_mask] = Operator<backward>::below_autograd(
+               b.grad, s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], if_defined(s[8]), if_defined(s[9]), dropout,
+               scale, left, right, self, max_query_length, max_key_length, b.needs[3]);
+           const Tensors grads{for_query, for_key, for_value, for_mask}, sources{b.grad, s[3], s[4], s[5], s[8]};
            if (!needs_history(sources)) return grads;
            for (const Tensor& grad : grads) {
              record("AttentionDoubleBackward", sources, grad, {}, [](const Backward&) -> Tensors {
@@ -178,7 +212,7 @@ std::tuple<Tensor, Tensor> forward_with_history(const Tensor& query, const Tenso
            }
            return grads;
          });
-  return {out, statistics};
+  return {out, statistics, state};
 }
 
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& query_offsets,
@@ -193,15 +227,11 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
   const int64_t left = window ? window->front() : -1, right = is_causal ? 0 : window ? window->back() : -1;
   const double scale =
       given_scale ? *given_scale : 1 / std::sqrt(greater(query.sym_size(2).guard_int(__FILE__, __LINE__), 1));
-  if (!mask) {
-    const Tensor out = fused_attention(
-        {query, key, value, query_offsets, key_offsets, dropout, scale, left, right, max_query_length, max_key_length});
-    if (out.defined()) return out;
-  }
   const MaybeTensor seed =
       dropout > 0 ? MaybeTensor(at::randint(int64_t{1} << 62, {}, query.options().dtype(at::kLong))) : std::nullopt;
   return std::get<0>(Operator<forward>::call(query, key, value, query_offsets, key_offsets, mask, seed, dropout, scale,
-                                             left, right, max_query_length, max_key_length));
+                                             left, right, query_offsets.is_same(key_offsets), max_query_length,
+                                             max_key_length));
 }
 
 }  // namespace
@@ -209,14 +239,13 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
 TORCH_LIBRARY_FRAGMENT(ragged, library) {
   const std::string shared =
       "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, Tensor? mask, Tensor? seed, "
-      "float dropout_p, float scale, int left, int right, ";
-  Operator<forward>::define(
-      library,
-      ("_attention(" + shared + "SymInt? max_query_length, SymInt? max_key_length) -> (Tensor, Tensor)").c_str(),
-      forward_with_history);
-  Operator<backward>::define(library, ("_attention_backward(Tensor grad, Tensor out, Tensor statistics, " + shared +
-                                       "bool for_mask) -> (Tensor, Tensor, Tensor, Tensor)")
-                                          .c_str());
+      "float dropout_p, float scale, int left, int right, bool self, SymInt? max_query_length, SymInt? max_key_length";
+  Operator<forward>::define(library, ("_attention(" + shared + ") -> (Tensor, Tensor, Tensor)").c_str(),
+                            forward_with_history, /*random=*/true);
+  Operator<backward>::define(
+      library, ("_attention_backward(Tensor grad, Tensor out, Tensor statistics, Tensor random_state, " + shared +
+                ", bool for_mask) -> (Tensor, Tensor, Tensor, Tensor)")
+                   .c_str());
   define_composite(library,
                    "attention(Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, "
                    "Tensor? mask=None, float dropout_p=0.0, bool is_causal=False, float? scale=None, "

@@ -132,7 +132,7 @@ Tensor offsets_of_blocks(const Tensor& sizes) {
 Tensor block_offsets(const char* op, const Tensor& sizes) {
   check_table(op, sizes);
   if (!checks_on_host(sizes.device())) {
-    const Tensor sound = sizes.ge(0).all().logical_and(sizes.to(at::kDouble).prod(1).sum().lt(4e18));
+    const Tensor sound = sizes.ge(0).all().logical_and(sizes.to(at::kDouble).prod(1).sum().lt(9.2e18));
     at::_assert_async(sound, "device-side assert: a size is negative or too large");
     return call::offsets(sizes.prod(1));
   }

@@ -1,9 +1,11 @@
 #include "ops/fused_attention.h"
 
-#include <ATen/Context.h>
-#include <ATen/ops/_assert_async.h>
+#include <ATen/ops/_efficient_attention_backward.h>
 #include <ATen/ops/_efficient_attention_forward.h>
+#include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
 
 #include "ops/items.h"
 
@@ -11,102 +13,147 @@ namespace ragged {
 namespace {
 
 constexpr int64_t kMaxItems = 65535;  // they are a dim of the grid
+constexpr int64_t kTileRows = 128;
 
-bool holds(const c10::SymBool& condition) {
-  return condition.guard_or_false(__FILE__, __LINE__);
-}
-
-bool may_hold(const c10::SymBool& condition) {
-  return condition.guard_or_true(__FILE__, __LINE__);
-}
-
-// One side of the attention, as those kernels take it.
+// The queries or the keys, as those kernels take them.
 struct Side {
-  // The kernels trust their offsets, so these are rebuilt from checked lengths.
-  Side(const Tensor& rows, const Tensor& given, const std::optional<SymInt>& limit)
-      : lengths(call::lengths("attention", given, rows.sym_size(0))),
-        offsets(call::offsets(lengths).to(at::kInt)),
-        longest(limit ? *limit : lengths.max().item().toSymInt()) {
-    if (limit) at::_assert_async(lengths.le(*limit).all(), "device-side assert: an item exceeds the maximum length");
-  }
+  Side(const Tensor& rows, const Tensor& given, std::optional<int64_t> limit)
+      : offsets(given.to(at::kInt).contiguous()),
+        total(rows.size(0)),
+        longest(limit ? lesser(*limit, total) : CheckedOffsets("attention", rows, given).longest("attention")) {}
 
-  Tensor lengths;
   Tensor offsets;
-  SymInt longest;
+  int64_t total;
+  int64_t longest;
 };
 
 // The kernels read 16 bytes at a time.
 Tensor aligned(const Tensor& rows) {
-  const auto whole = [](const SymInt& elements) { return holds((elements % 8).sym_eq(0)); };
-  const bool fits = holds(rows.sym_stride(2).sym_eq(1)) && whole(rows.sym_stride(1)) && whole(rows.sym_stride(0)) &&
-                    whole(rows.sym_storage_offset());
+  const bool fits = rows.stride(2) == 1 && rows.stride(1) % 8 == 0 && rows.stride(0) % 8 == 0 &&
+                    reinterpret_cast<uintptr_t>(rows.const_data_ptr()) % 16 == 0;
   return fits ? rows : rows.clone(at::MemoryFormat::Contiguous);
 }
 
-bool flash_serves(const AttentionCall& call, int capability) {
-#ifdef _WIN32
-  return false;  // torch's builds for Windows lack it
-#endif
-  // It aligns a window at the bottom right, which is the same only for equal lengths.
-  const bool aligned_alike = (call.left < 0 && call.right < 0) || call.query_offsets.is_same(call.key_offsets);
-  const SymInt width = call.query.sym_size(2);
-  return at::globalContext().userEnabledFlashSDP() && capability >= 80 && call.query.itemsize() == 2 && aligned_alike &&
-         width == call.value.sym_size(2) && width <= (capability == 80 || capability == 90 ? 256 : 192) &&
-         call.dropout < 1;
+// Their backward passes keep a float for each element of so many rows of queries an item.
+bool workspace_fits(const AttentionCall& call, int64_t rows) {
+  const double elements = 1.0 * (call.query_offsets.numel() - 1) * rows * call.query.size(1) * call.query.size(2);
+  return elements <= greater(1 << 28, 16 * call.query.numel());
 }
 
-// With offsets, its two passes do not draw the same dropout mask, and its derivative leaves out the window.
-bool efficient_serves(const AttentionCall& call, int capability) {
+enum class Kernel { kNone, kFlash, kEfficient };
+
+// It depends on nothing that can change between the two passes.
+Kernel kernel_for(const AttentionCall& call) {
+  const int capability = compute_capability(call.query.device());
+  if (capability == 0 || call.query_offsets.numel() - 1 > kMaxItems) return Kernel::kNone;
+  for (const Tensor* rows : {&call.query, &call.key, &call.value}) {
+    if (rows->size(2) % 8 != 0 || rows->numel() == 0 || rows->numel() > INT32_MAX / 4) return Kernel::kNone;
+  }
   const auto dtype = call.query.scalar_type();
-  return at::globalContext().userEnabledMemEfficientSDP() && capability >= (dtype == at::kBFloat16 ? 80 : 50) &&
-         dtype != at::kDouble && call.dropout == 0 && call.left < 0 && call.right <= 0;
+#ifndef _WIN32  // torch's builds for Windows lack flash attention
+  // It aligns a window at the bottom right, which is the same only for equal lengths.
+  const bool window_fits = call.self || (call.left < 0 && call.right < 0);
+  const bool dropout_fits = call.dropout == 0 || (call.dropout < 1 && workspace_fits(call, kTileRows));
+  const int64_t width = call.query.size(2), widest = capability == 80 || capability == 90 ? 256 : 192;
+  if (capability >= 80 && call.query.itemsize() == 2 && width == call.value.size(2) && width <= widest &&
+      call.scale > 0 && window_fits && dropout_fits)
+    return Kernel::kFlash;
+#endif
+  // With offsets, its two passes do not draw the same dropout mask.
+  const bool serves = dtype != at::kDouble && capability >= (dtype == at::kBFloat16 ? 80 : 50) && call.dropout == 0 &&
+                      call.left < 0 && call.right <= 0;
+  return serves ? Kernel::kEfficient : Kernel::kNone;
 }
 
-Tensor efficient(const AttentionCall& call, const Side& queries, const Side& keys) {
-  // For an item that is empty on the other side, the kernels may leave rows or their gradients unwritten.
-  const auto guarded = [&](const Tensor& rows, const Side& own, const Side& other) {
-    if (&own == &other) return rows;
-    return rows.masked_fill(per_row(call::spread(other.lengths.eq(0), own.offsets, rows.sym_size(0)), rows), 0);
-  };
-  const auto for_each_head = [&](const Tensor& rows) {
-    const SymInt group = call.query.sym_size(1) / rows.sym_size(1);
-    return aligned(guarded(group == 1 ? rows : rows.repeat_interleave_symint(group, 1), keys, queries)).unsqueeze(0);
-  };
-  const auto results = at::_efficient_attention_forward_symint(
-      aligned(guarded(call.query, queries, keys)).unsqueeze(0), for_each_head(call.key), for_each_head(call.value),
-      std::nullopt, queries.offsets, keys.offsets, queries.longest, keys.longest, 0,
-      /*top-left causal=*/call.right == 0,
-      /*compute_log_sumexp=*/true, call.scale);
-  return guarded(std::get<0>(results).squeeze(0), queries, keys);
+struct Fused {
+  explicit Fused(const AttentionCall& given)
+      : call(given),
+        queries(call.query, call.query_offsets, call.max_query_length),
+        keys(call.self ? queries : Side(call.key, call.key_offsets, call.max_key_length)),
+        causal(call.left < 0 && call.right == 0),
+        left(lesser(call.left, INT32_MAX / 4)),
+        right(lesser(call.right, INT32_MAX / 4)) {}
+
+  // The memory-efficient kernels take a batch of one, and no grouped heads.
+  Tensor batched(const Tensor& rows) const {
+    const int64_t group = call.query.size(1) / rows.size(1);
+    return aligned(group == 1 ? rows : rows.repeat_interleave(group, 1)).unsqueeze(0);
+  }
+
+  // They may leave the rows of an item unwritten if it is empty on the other side.
+  Tensor unbatched(const Tensor& batch, const Side& own, const Side& other, int64_t heads) const {
+    Tensor rows = batch.squeeze(0);
+    if (!call.self)
+      rows.masked_fill_(per_row(call::spread(other.offsets.diff().eq(0), own.offsets, own.total), rows), 0);
+    return (heads == rows.size(1) ? rows : rows.unflatten(1, {heads, -1}).sum(2)).contiguous();
+  }
+
+  // Of each query in their logsumexp, which is (items, heads, padded length).
+  c10::List<std::optional<Tensor>> places() const {
+    const Tensor items = at::arange(queries.offsets.numel() - 1, queries.offsets.options().dtype(at::kLong));
+    return {call::spread(items, queries.offsets, queries.total), std::nullopt,
+            call::positions(queries.offsets, queries.total)};
+  }
+
+  const AttentionCall& call;
+  Side queries;
+  Side keys;
+  bool causal;
+  int64_t left;
+  int64_t right;
+};
+
+Tensor statistics_from(const Tensor& logsumexp) {
+  const Tensor statistics = logsumexp.new_ones({logsumexp.size(0), logsumexp.size(1), 2});
+  statistics.select(2, 0).copy_(logsumexp);
+  return statistics;
 }
 
 }  // namespace
 
-Tensor fused_attention(const AttentionCall& call) {
-  const int capability = compute_capability(call.query.device());
-  if (capability == 0 || !may_hold(call.query_offsets.sym_size(0).sym_le(kMaxItems + 1))) return {};
-  for (const Tensor* rows : {&call.query, &call.key, &call.value}) {
-    const SymInt count = rows->sym_numel();
-    if (rows->sym_size(2) % 8 != 0 || !may_hold(count.sym_gt(0)) || !may_hold(count.sym_le(INT32_MAX / 4))) return {};
+std::optional<AttentionResult> fused_attention(const AttentionCall& call) {
+  const Kernel kernel = kernel_for(call);
+  if (kernel == Kernel::kNone) return std::nullopt;
+  const Fused f(call);
+  if (kernel == Kernel::kFlash) {
+    // At a longest length of 1, it would take each item to have exactly one query.
+    const auto [out, logsumexp, random_state, unused, debug] = at::_flash_attention_forward(
+        aligned(call.query), aligned(call.key), aligned(call.value), f.queries.offsets, f.keys.offsets,
+        greater(f.queries.longest, 2), f.keys.longest, call.dropout, f.causal, false, call.scale, f.left, f.right);
+    return AttentionResult{out.contiguous(), statistics_from(logsumexp.t()), random_state.view(at::kLong)};
   }
-  const bool flash = flash_serves(call, capability);
-  if (!flash && !efficient_serves(call, capability)) return {};
+  const auto results = at::_efficient_attention_forward(
+      f.batched(call.query), f.batched(call.key), f.batched(call.value), std::nullopt, f.queries.offsets,
+      f.keys.offsets, f.queries.longest, f.keys.longest, 0, f.causal, /*compute_log_sumexp=*/true, call.scale);
+  return AttentionResult{f.unbatched(std::get<0>(results), f.queries, f.keys, call.query.size(1)),
+                         statistics_from(std::get<1>(results).index(f.places())), call.query.new_zeros({2}, at::kLong)};
+}
 
-  const Side queries(call.query, call.query_offsets, call.max_query_length);
-  std::optional<Side> others;
-  if (call.query_offsets.is_same(call.key_offsets)) {
-    TORCH_CHECK(expect_equal(call.query.sym_size(0), call.key.sym_size(0)), "attention: query has ",
-                call.query.sym_size(0), " rows and key ", call.key.sym_size(0), ", but they have the same offsets.");
-  } else {
-    others.emplace(call.key, call.key_offsets, call.max_key_length);
+std::optional<std::array<Tensor, 3>> fused_attention_backward(const AttentionCall& call, const AttentionResult& result,
+                                                              const Tensor& grad) {
+  const Kernel kernel = kernel_for(call);
+  if (kernel == Kernel::kNone) return std::nullopt;
+  const Fused f(call);
+  if (!workspace_fits(call, kernel == Kernel::kFlash ? kTileRows : f.queries.longest + kTileRows)) return std::nullopt;
+  const Tensor logsumexp = result.statistics.select(2, 0), out = aligned(result.out.contiguous());
+  if (kernel == Kernel::kFlash) {
+    const Tensor state = result.random_state.view(at::kUInt64);
+    const auto [query, key, value] = at::_flash_attention_backward(
+        aligned(grad.contiguous()), aligned(call.query), aligned(call.key), aligned(call.value), out,
+        logsumexp.t().contiguous(), f.queries.offsets, f.keys.offsets, greater(f.queries.longest, 2), f.keys.longest,
+        call.dropout, f.causal, state, state.new_empty({}), call.scale, f.left, f.right);
+    return {{query.contiguous(), key.contiguous(), value.contiguous()}};
   }
-  const Side& keys = others ? *others : queries;
-  if (!flash) return efficient(call, queries, keys);
-  // At a longest length of 1, it would take each item to have exactly one query.
-  return std::get<0>(at::_flash_attention_forward_symint(
-      aligned(call.query), aligned(call.key), aligned(call.value), queries.offsets, keys.offsets,
-      queries.longest.max(2), keys.longest, call.dropout, call.left < 0 && call.right == 0, /*return_debug_mask=*/false,
-      call.scale, SymInt(lesser(call.left, INT32_MAX)), SymInt(lesser(call.right, INT32_MAX))));
+  const int64_t items = f.queries.offsets.numel() - 1, heads = call.query.size(1), key_heads = call.key.size(1);
+  Tensor padded = logsumexp.new_full({items, heads, divide_up(f.queries.longest, 32) * 32}, INFINITY);
+  const Tensor no_seed = at::empty({}, at::kLong);
+  // With the keys in one split: several would divide by the length of an empty item, and add in any order.
+  const auto [query, key, value, bias] = at::_efficient_attention_backward(
+      f.batched(grad.contiguous()), f.batched(call.query), f.batched(call.key), f.batched(call.value), std::nullopt,
+      out.unsqueeze(0), f.queries.offsets, f.keys.offsets, f.queries.longest, f.keys.longest,
+      padded.index_put_(f.places(), logsumexp), 0, no_seed, no_seed, f.causal, false, call.scale, /*num_splits_key=*/1);
+  return {{f.unbatched(query, f.queries, f.keys, heads), f.unbatched(key, f.keys, f.queries, key_heads),
+           f.unbatched(value, f.keys, f.queries, key_heads)}};
 }
 
 }  // namespace ragged

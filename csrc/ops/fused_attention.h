@@ -1,26 +1,37 @@
-// torch's variable-length attention kernels for CUDA.
+// torch's variable-length attention kernels for CUDA. They run inside our operator, since the compiler mistakes their
+// strides and arguments, and which of them serves a call depends on its sizes.
 #pragma once
 
-#include "ops/operator.h"
+#include "core/checks.h"
 
 namespace ragged {
 
-// The arguments of the attention operator, checked. A side of the window that is open is -1.
+// Checked arguments. A side of the window that is open is -1.
 struct AttentionCall {
-  const Tensor& query;
-  const Tensor& key;
-  const Tensor& value;
-  const Tensor& query_offsets;
-  const Tensor& key_offsets;
+  Tensor query;
+  Tensor key;
+  Tensor value;
+  Tensor query_offsets;
+  Tensor key_offsets;
+  bool self;  // whether the offsets are the same
   double dropout;
   double scale;
   int64_t left;
   int64_t right;
-  std::optional<SymInt> max_query_length;
-  std::optional<SymInt> max_key_length;
+  std::optional<int64_t> max_query_length;
+  std::optional<int64_t> max_key_length;
 };
 
-// Undefined if none of those kernels serves the call.
-Tensor fused_attention(const AttentionCall& call);
+// `statistics` is as for our kernels, and `random_state` holds two int64.
+struct AttentionResult {
+  Tensor out;
+  Tensor statistics;
+  Tensor random_state;
+};
+
+// These give nothing if none of the kernels serves the call. Without dropout, our backward pass can follow theirs.
+std::optional<AttentionResult> fused_attention(const AttentionCall& call);
+std::optional<std::array<Tensor, 3>> fused_attention_backward(const AttentionCall& call, const AttentionResult& result,
+                                                              const Tensor& grad);
 
 }  // namespace ragged

@@ -118,7 +118,8 @@ Tensor scatter_rows(const Tensor& source, const MaybeTensor& offsets, const Tens
   const Tensor wide = dense_as(source, at::toOpMathType(dtype));
   if (!checks_on_host(source.device())) {
     // index_put_ adds in a fixed order. Skipped indices land in a spare row.
-    const Tensor rows = lookup.batch_rows(), sums = wide.new_zeros_symint(shape_of({total + 1}, wide, 1));
+    const Tensor rows = lookup.batch_rows(),
+                 sums = wide.new_zeros_symint(shape_of({checked_sum(op, total, 1)}, wide, 1));
     if (lookup.per_element) {
       const Tensor places = rows.reshape({rows.size(0), width}) * width + at::arange(width, rows.options());
       sums.view(-1).index_put_({places.flatten()}, wide.flatten(), /*accumulate=*/true);

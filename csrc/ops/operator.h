@@ -18,9 +18,12 @@ template <auto* kernel, class Result, class... Args>
 class Operator<kernel, Result(Args...)> {
  public:
   // `with_history` calls `below_autograd` and records the derivative.
-  static void define(torch::Library& library, const char* schema, Result (*with_history)(Args...) = nullptr) {
+  static void define(torch::Library& library, const char* schema, Result (*with_history)(Args...) = nullptr,
+                     bool random = false) {
     const std::string name(schema, std::strchr(schema, '('));
-    library.def(schema, {at::Tag::pt2_compliant_tag});
+    std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
+    if (random) tags.push_back(at::Tag::nondeterministic_seeded);
+    library.def(schema, std::as_const(tags));
     library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(kernel)));
     auto autograd = with_history ? torch::CppFunction(with_history) : torch::CppFunction::makeFallthrough();
     library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd, std::move(autograd)));

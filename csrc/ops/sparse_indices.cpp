@@ -77,6 +77,7 @@ Pattern pattern_of(const MaybeTensor& compressed, const Tensor& indices, c10::Sy
 
 Tensor sparse_keys(const MaybeTensor& compressed, const Tensor& indices, c10::SymIntArrayRef size,
                    c10::SymIntArrayRef shape) {
+  for (const SymInt& each : shape) checked_size(kOp, "size", each);
   const CheckedEntries entries(pattern_of(compressed, indices, size), C10_AS_INTARRAYREF_SLOW(shape));
   Tensor keys = allocate(kOp, {entries.count}, indices.options().dtype(at::kLong));
   entries.run([&](const SparseKernels& kernels) { return kernels.keys(entries, keys.data_ptr<int64_t>()); });

@@ -14,8 +14,8 @@ from ..tensor import RaggedTensor, nested_tensor_from_jagged
 def from_arrow(array: Any, *, copy: bool | None = None) -> RaggedTensor:
     """The batch of a list array, whole, sliced or chunked. Lists within the lists must have one size, and are its rows.
 
-    It shares the memory of a single chunk, except of booleans. Read-only memory, such as a mapped file, is copied, since
-    writing to it would crash: ``copy=False`` shares that too, and ``copy=True`` shares nothing.
+    It shares the memory of a single chunk, except of booleans. Read-only memory, such as a mapped file, is copied,
+    since writing to it would crash: ``copy=False`` shares that too, and ``copy=True`` shares nothing.
     """
     import pyarrow as pa
 

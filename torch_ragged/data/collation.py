@@ -66,6 +66,8 @@ def _joined(samples: list[Any], path: str, dims: Dims, unused: set[str]) -> Any:
 
 def _leaf(samples: list[Any], dims: Any) -> Any:
     first = samples[0]
+    if first is None and set(map(type, samples)) != {type(None)}:
+        raise ValueError("some samples hold None, and others do not.")
     element = next(itertools.chain.from_iterable(samples), 0) if isinstance(first, list) else first
     while isinstance(element, list):
         element = element[0] if element else 0
@@ -85,5 +87,7 @@ def _leaf(samples: list[Any], dims: Any) -> Any:
         return torch.tensor(samples) if isinstance(samples[0], list) else default_collate(samples)
     # Lists that are all empty show no dtype. As int64 they can index, and they promote to any other.
     return nested_tensor(
-        samples, dtype=torch.int64 if isinstance(samples[0], list) and not any(samples) else None, jagged_dim=dims
+        samples,
+        dtype=torch.int64 if isinstance(samples[0], list) and not any(map(len, samples)) else None,
+        jagged_dim=dims,
     )

@@ -31,7 +31,24 @@ def ragged() -> Any:
 
 def fake(name: str) -> Callable[[Callable[..., Any]], Any]:
     """Registers a fake kernel. It gives shapes only: the real kernel checks the arguments."""
-    return torch.library.register_fake(f"ragged::{name}")
+
+    def register(kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            # One meta argument sends a whole call here, and a real result would hold garbage.
+            given = [x for arg in args for x in (arg if isinstance(arg, list | tuple) else [arg])]
+            devices = [x.device.type for x in given if isinstance(x, torch.Tensor)]
+            if "meta" not in devices:
+                return kernel(*args, **kwargs)
+            if devices[0] == "meta":
+                result = kernel(*args, **kwargs)
+                if (result[0] if isinstance(result, tuple) else result).device.type == "meta":
+                    return result
+            raise RuntimeError(f"{name}: Expected all tensors to be on the same device, but they are on {devices}.")
+
+        torch.library.register_fake(f"ragged::{name}", checked)
+        return kernel
+
+    return register
 
 
 def new_size(given: int | None = None) -> Any:

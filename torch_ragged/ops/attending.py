@@ -44,13 +44,17 @@ def attention(
 
 
 @fake("_attention")
-def _(query: Tensor, key: Tensor, value: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+def _(query: Tensor, key: Tensor, value: Tensor, *rest: object) -> tuple[Tensor, ...]:
     wide = torch.promote_types(query.dtype, torch.float32)
-    return query.new_empty(*query.shape[:2], value.shape[2]), query.new_empty(*query.shape[:2], 2, dtype=wide)
+    out, statistics = (
+        query.new_empty(*query.shape[:2], value.shape[2]),
+        query.new_empty(*query.shape[:2], 2, dtype=wide),
+    )
+    return out, statistics, query.new_empty(2, dtype=torch.int64)
 
 
 @fake("_attention_backward")
-def _(grad: Tensor, out: Tensor, statistics: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+def _(grad: Tensor, out: Tensor, statistics: Tensor, random_state: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
     query, key, value, _, _, mask, *_, for_mask = rest
     return *(x.new_empty(x.shape) for x in (query, key, value)), (
         mask.new_empty(mask.shape) if for_mask and mask is not None else query.new_empty(0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import ops
 from ..ops._common import ragged
-from .checks import check_same_sizes, known, total_of
+from .checks import check_same_sizes, known, longest, total_of
 from .type import RaggedTensor, max_length, unwrap, wrap
 
 
@@ -80,6 +80,21 @@ def widened(blocks: Blocks, dims: Any) -> Blocks:
         sizes[:, -1] *= values.shape[-1]
         blocks = Blocks(values.flatten(-2), sizes, (*blocks.dims, dim), (*blocks.extents, values.shape[-1]))
     return reordered(blocks, dims)
+
+
+def flattened(x: RaggedTensor, start: int, end: int) -> RaggedTensor:
+    """With the dims from ``start`` to ``end`` as one ragged dim. Its padded size is that of the longest item."""
+    blocks, merged = blocks_of(x), list(range(start, end + 1))
+    kept = [d for d in blocks.dims if d not in merged]
+    blocks = widened(blocks, [*kept, *merged])
+    lengths = columns(blocks, merged).prod(1)
+    return assembled(
+        blocks.values,
+        torch.cat([columns(blocks, kept), lengths[:, None]], 1),
+        [*[d - (end - start) * (d > end) for d in kept], start],
+        [*extents_of(blocks, kept), longest(lengths)],
+        x,
+    )
 
 
 def line_offsets(blocks: Blocks, count: int, repeats: int = 1) -> Tensor:

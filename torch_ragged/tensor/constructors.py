@@ -113,7 +113,7 @@ def _from_items(items: Iterable[Any], dtype: torch.dtype | None, device: Device,
         tokens = None if is_compiling() else _C.read_token_lists(items)
         # torch.tensor raises for a number that does not fit, where a cast would wrap it.
         if tokens is not None and (dtype in (None, torch.int64) or torch.equal(tokens[0].to(dtype).long(), tokens[0])):
-            batch = wrap(*tokens, 1)
+            batch = wrap(tokens[0], tokens[1], tokens[2], 1)
         else:
             batch = _from_joined(
                 torch.tensor(list(itertools.chain.from_iterable(items)), dtype=dtype, device="cpu"),

@@ -173,7 +173,7 @@ setattr(RaggedTensor, DYNAMIC_DIMS, {0, 1})  # so that the second batch needs no
 
 
 class TimeFirstTensor(RaggedTensor):
-    """A batch after ``transpose(0, 1)``, as attention and recurrent layers take it. Its values are those of (B, T, ...)."""
+    """A batch after ``transpose(0, 1)``, as attention and recurrent layers take it. Its values stay as they were."""
 
     _rules = TIME_FIRST_RULES
 

@@ -6,7 +6,7 @@
 
 #include "cpu/vector/common.h"
 
-#ifdef __GNUC__
+#if defined(__GNUC__) && !defined(__SANITIZE_ADDRESS__)
 #define RAGGED_FLATTEN __attribute__((flatten))
 #else
 #define RAGGED_FLATTEN

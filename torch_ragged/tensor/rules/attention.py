@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ... import ops
 from ..._private import mask_is_left_aligned
-from ..checks import expected, known
+from ..blocks import blocks_of
+from ..checks import check_same_lengths, check_same_sizes, expected, known
 from ..layout import as_ragged, batch_first, for_autocast, leading, like, max_length, operand, rows_of, time_first
 from ..registry import MULTI_RULES, TIME_FIRST_RULES, Function, rule, unsupported
 from ..type import RaggedTensor, unwrap, wrap
@@ -26,8 +27,14 @@ def _as_batch(x: Tensor, items: int, rank: int) -> RaggedTensor:
     return as_ragged(x.expand(items, *x.shape[1:]), rank - 2)
 
 
-def _dense_mask(mask: Tensor) -> Tensor:
-    return to_padded_tensor(None, mask, 0) if isinstance(mask, RaggedTensor) else mask
+def _dense_mask(mask: Tensor, q: RaggedTensor, k: RaggedTensor) -> Tensor:
+    if not isinstance(mask, RaggedTensor):
+        return mask
+    blocks, sides = blocks_of(mask), {mask.dim() - 2: q, mask.dim() - 1: k}
+    if not all(d > 0 and d in sides for d in blocks.dims):
+        raise unsupported("attention", "with a mask that is ragged on other dims than the last two")
+    check_same_sizes(blocks.sizes, torch.stack([sides[d]._offsets.diff() for d in blocks.dims], 1))
+    return to_padded_tensor(None, mask, 0)
 
 
 def _checked_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -38,9 +45,13 @@ def _checked_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
     return mask[(None,) * (len(shape) - mask.dim())]
 
 
-def _attend(q: RaggedTensor, k: RaggedTensor, rows: list[Tensor], mask: Tensor | None, *options: Any) -> Tensor:
+def _attend(
+    q: RaggedTensor, k: RaggedTensor, rows: list[Tensor], mask: Tensor | None, p: float, causal: bool, scale: Any
+) -> Tensor:
     query, key, value = [for_autocast(x) for x in rows]
-    return ops.attention(query, key, value, q._offsets, k._offsets, mask, *options, None, max_length(q), max_length(k))
+    return ops.attention(
+        query, key, value, q._offsets, k._offsets, mask, p, causal, scale, None, max_length(q), max_length(k)
+    )
 
 
 @rule("scaled_dot_product_attention")
@@ -73,8 +84,12 @@ def scaled_dot_product_attention(
             rows[1:] = [x.repeat_interleave(heads[-1] // x.shape[-2], -2) for x in rows[1:]]
         heads = torch.broadcast_shapes(*[x.shape[1:-1] for x in rows])
         rows = [x.expand(-1, *heads, -1).reshape(x.shape[0], math.prod(heads), x.shape[-1]) for x in rows]
+    if (variant := getattr(attn_mask, "variant", None)) is not None:  # torch's CausalBias, whose contents mean nothing
+        if variant.name != "UPPER_LEFT":
+            check_same_lengths(q._offsets, k._offsets)  # then both corners are on the diagonal
+        attn_mask, is_causal = None, True
     if attn_mask is not None:
-        attn_mask = _checked_mask(_dense_mask(attn_mask), (q.shape[0], *heads, max_length(q), max_length(k)))
+        attn_mask = _checked_mask(_dense_mask(attn_mask, q, k), (q.shape[0], *heads, max_length(q), max_length(k)))
         if rank != 4:
             attn_mask = attn_mask.expand(-1, *heads, -1, -1)[:, None].flatten(1, -3)
     out = _attend(q, k, rows, attn_mask, float(dropout_p), is_causal, None if scale is None else float(scale))
@@ -89,13 +104,13 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -math.inf) if mask.dtype == torch.bool else mask
 
 
-def _merged_masks(attn_mask: Any, key_padding_mask: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
-    mask = None
+def _merged_masks(attn_mask: Any, key_padding_mask: Any, q: RaggedTensor, k: RaggedTensor, heads: int) -> Tensor | None:
+    mask, shape, dtype = None, (q.shape[0], heads, max_length(q), max_length(k)), q.dtype
     if attn_mask is not None:
         mask = attn_mask if attn_mask.dim() == 2 else attn_mask.unflatten(0, shape[:2])
         mask = _additive(_checked_mask(mask, shape), dtype)
     if key_padding_mask is not None:
-        hidden = _additive(_checked_mask(_dense_mask(key_padding_mask)[:, None, None], shape), dtype)
+        hidden = _additive(_checked_mask(_dense_mask(key_padding_mask, q, k)[:, None, None], shape), dtype)
         mask = hidden if mask is None else mask + hidden
     return mask
 
@@ -111,7 +126,7 @@ def _with_weights(
     if is_causal:
         future = torch.ones(scores.shape[2:], dtype=torch.bool, device=query.device).triu(1)
         scores = pointwise(torch.masked_fill, scores, future, -math.inf)
-    scores = scores if mask is None else pointwise(torch.add, scores, mask)
+    scores = scores if mask is None else pointwise(torch.add, scores, mask.to(scores.dtype))
     weights: Any = pointwise(torch.dropout, multi.softmax(torch.softmax, scores, 3), dropout_p, True)
     total = query.shape[1]
     out = block_matmul(weights, wrap(value, k._offsets, max_length(k), 2), total)
@@ -175,7 +190,7 @@ def multi_head_attention(
 
     if is_causal and attn_mask is not None:  # a hint that the mask is causal, which torch takes in just this case
         attn_mask, is_causal = (None, True) if key_padding_mask is None and not need_weights else (attn_mask, False)
-    mask = _merged_masks(attn_mask, key_padding_mask, (q.shape[0], num_heads, max_length(q), max_length(k)), q.dtype)
+    mask = _merged_masks(attn_mask, key_padding_mask, q, k, num_heads)
     for extra in [[bias_k, bias_v]] * (bias_k is not None) + [
         [out_proj_weight.new_zeros(embed_dim)] * 2
     ] * add_zero_attn:

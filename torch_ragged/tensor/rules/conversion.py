@@ -118,7 +118,7 @@ RULES.update(dict.fromkeys((Tensor.numpy, Tensor.apply_, Tensor.map_, Tensor.map
 @rule("__repr__ __format__")
 def describe(func: Function, input: RaggedTensor, *_: Any, **__: Any) -> str:
     data, count, dim = input._data, input.shape[0], input._dim
-    header = f"shape={tuple(input.shape)}, ragged_dim={tuple(sorted(dim)) if isinstance(dim, tuple) else dim}, dtype={input.dtype}"
+    header = f"shape={tuple(input.shape)}, ragged_dim={input.ragged_dim}, dtype={input.dtype}"
     header += f", device='{input.device}'" * (not data.is_cpu) + ", requires_grad=True" * input.requires_grad
     if dim == 0 or data.is_meta or type(data) is not Tensor or is_compiling():
         return f"RaggedTensor(..., {header})"

@@ -10,7 +10,7 @@ from ... import ops
 from ..._private import builtin_pad
 from ...ops._common import Number
 from ..blocks import assembled, blocks_of, widened
-from ..checks import known, larger, require_all
+from ..checks import known, larger, require_all, total_of
 from ..constructors import as_nested_tensor
 from ..layout import (
     as_ragged,
@@ -121,8 +121,13 @@ def pad(
     if len(pad) != 2 or min(pad) < 0 or mode not in ("reflect", "replicate", "circular"):
         raise unsupported(func, f"of the ragged dim in mode '{mode}' by {tuple(pad)}")
     lengths, least = input._offsets.diff(), 1 if mode == "replicate" else max(max(pad) + (mode == "reflect"), 1)
-    require_all(lengths >= least, f"pad: mode '{mode}' needs {least} rows", lambda i: f"item {i} has {lengths[i]}")
-    offsets, total = offsets_from(lengths + sum(pad)), total_rows(input) + input.shape[0] * sum(pad)
+    require_all(
+        (lengths >= least) | (lengths == 0),
+        f"pad: mode '{mode}' needs {least} rows",
+        lambda i: f"item {i} has {lengths[i]}",
+    )
+    padded = lengths + sum(pad) * (lengths > 0)  # an empty item has nothing to repeat
+    offsets, total = offsets_from(padded), total_of(padded)
     row, last = ops.positions(offsets, total) - pad[0], ops.spread(lengths - 1, offsets, total)
     if mode == "circular":
         row = row % (last + 1)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..blocks import Blocks, assembled, blocks_of, columns, dense_dims, extents_of, line_offsets, reordered
+from ..blocks import Blocks, assembled, blocks_of, columns, dense_dims, extents_of, flattened, line_offsets, reordered
 from ..layout import like, listed, wrapped_dim
 from ..registry import MULTI_RULES, Function, rule, unsupported
 from ..type import RaggedTensor, unwrap, wrap
@@ -83,22 +83,12 @@ def unsqueeze(func: Any, input: RaggedTensor, dim: int) -> RaggedTensor:
 
 @rule("flatten", table=MULTI_RULES)
 def flatten(func: Function, input: RaggedTensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    start, end, blocks = wrapped_dim(start_dim, input.dim()), wrapped_dim(end_dim, input.dim()), blocks_of(input)
-    merged = sorted([d for d in blocks.dims if start <= d <= end])
+    start, end = wrapped_dim(start_dim, input.dim()), wrapped_dim(end_dim, input.dim())
     if start == end:
         return input
-    if len(merged) < 2 or merged[-1] - merged[0] >= len(merged):
-        raise unsupported(func, "that does not merge ragged dims that are neighbours")
-    kept = [d for d in blocks.dims if d not in merged]
-    blocks, gone = reordered(blocks, [*kept, *merged]), len(merged) - 1
-    result = assembled(
-        blocks.values,
-        torch.cat([columns(blocks, kept), columns(blocks, merged).prod(1, keepdim=True)], 1),
-        [*[d - gone * (d > end) for d in kept], merged[0]],
-        [*extents_of(blocks, kept), math.prod(extents_of(blocks, merged))],
-        input,
-    )
-    return (flatten if kept else shape.flatten)(func, result, start, end - gone)
+    if not 0 < start < end or not any(start <= d <= end for d in input._dim):
+        raise unsupported(func, "with several ragged dims, unless it merges one of them and not the batch,")
+    return flattened(input, start, end)
 
 
 @rule("sum mean prod amax amin any all logsumexp", table=MULTI_RULES)
@@ -139,4 +129,5 @@ def softmax(func: Function, input: RaggedTensor, dim: Any = None, dtype: Any = N
     # The lines of all heads are one batch, so that nothing is transposed.
     offsets = line_offsets(blocks, 1, math.prod(blocks.values.shape[:-1]))
     lines = wrap(blocks.values.flatten(), offsets, blocks.extents[-1], 1)
-    return assembled(unwrap(along.softmax(func, lines, 1, dtype)).view(blocks.values.shape), *blocks[1:])
+    result = Blocks(unwrap(along.softmax(func, lines, 1, dtype)).view(blocks.values.shape), *blocks[1:])
+    return assembled(*reordered(result, input._dim))

@@ -21,7 +21,7 @@ def _on_rows(x: RaggedTensor, batch: str, row: str, tensor: Tensor, labels: str)
     """An operand with the rows of ``x`` in place of the batch and the ragged dim."""
     if isinstance(tensor, RaggedTensor):
         if labels[0] != batch or labels[tensor._dim] != row:
-            raise unsupported("a product", "with two different ragged dims")
+            raise unsupported("a product", "with two different ragged dims, other than by matmul,")
         check_same_lengths(x._offsets, tensor._offsets)
         return rows_of(tensor), row + labels[1:].replace(row, "")
     rest = labels.replace(batch, "").replace(row, "")
@@ -86,7 +86,10 @@ def _contract(operands: list[Labelled], out: str) -> Tensor:
     matrices = [
         pair
         for pair in operands
-        if batch in pair[1] and row not in pair[1] and not known(pair[0].shape[pair[1].index(batch)] == 1)
+        if not isinstance(pair[0], RaggedTensor)
+        and batch in pair[1]
+        and row not in pair[1]
+        and not known(pair[0].shape[pair[1].index(batch)] == 1)
     ]
     if len(operands) == 2 and matrices and row in out:
         other = operands[operands[0] is matrices[0]]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..blocks import flattened
 from ..checks import expected, known
 from ..layout import (
     batch_first,
@@ -107,8 +108,10 @@ def flatten(func: Any, input: RaggedTensor, start_dim: int = 0, end_dim: int = -
         return input
     if start == 0 and dim == 1:
         return own_alias(unwrap(input)).flatten(0, end - 1)
-    if start == 0 or start < dim <= end:
-        raise unsupported(func, "of the ragged dim or the batch with dims ahead of the ragged one")
+    if start == 0:
+        raise unsupported(func, "of the batch with dims ahead of the ragged one")
+    if start < dim <= end:
+        return flattened(input, start, end)
     values = unwrap(input).flatten(start - 1, end - 1)
     if start == dim:
         return _merged(input, values, dim, math.prod(input.shape[dim + 1 : end + 1]))

@@ -9,7 +9,7 @@ from ..registry import MULTI_RULES, RULES, TIME_FIRST_RULES, Function, share, un
 from ..type import RaggedTensor
 from . import autograd, conversion, joining, nn, pointwise, products, shape
 
-_FOR_ALL_KINDS = [
+_FOR_ALL_KINDS: list[Any] = [
     *(pointwise.pointwise, pointwise.in_place, pointwise.initialise, pointwise.where, pointwise.lookup),
     *(pointwise.fresh_like, pointwise.compare),
     *(conversion.convert, conversion.ask_values, conversion.nbytes, conversion.on_both_parts, conversion.values),

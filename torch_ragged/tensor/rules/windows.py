@@ -158,7 +158,7 @@ def max_pool1d(
     with_indices = return_indices or "indices" in func.__name__
 
     def dense(row: Tensor) -> Any:
-        return F.max_pool2d_with_indices(row, size, steps, 0, (1, dilation))[: 1 + with_indices]
+        return F.max_pool2d_with_indices(row, size, steps, (0, 0), (1, dilation))[: 1 + with_indices]
 
     def on_taps(taps: Tensor, places: Tensor) -> Any:
         chosen = torch.arange(size[1], device=taps.device)[:, None] == taps.argmax(1, keepdim=True)
@@ -198,7 +198,10 @@ def avg_pool1d(
     first = ops.positions(means._offsets, rows.shape[0]) * window.stride - window.left
     lengths = ops.spread(input._offsets.diff(), means._offsets, rows.shape[0])
     counted = torch.minimum(first + window.span, lengths + reach) - first.clamp_min(-reach)
-    return from_rows(means, rows * window.span / counted[:, None])
+    return from_rows(
+        means,
+        (rows * (window.span / counted[:, None].to(torch.promote_types(rows.dtype, torch.float32)))).to(rows.dtype),
+    )
 
 
 @rule("adaptive_avg_pool1d adaptive_max_pool1d adaptive_max_pool1d_with_indices")
@@ -224,6 +227,9 @@ def adaptive_pool1d(func: Function, input: RaggedTensor, output_size: Any, retur
 def lp_pool1d(
     func: Function, input: RaggedTensor, norm_type: float, kernel_size: int, stride: Any = None, ceil_mode: bool = False
 ) -> RaggedTensor:
-    powers = from_rows(input, _checked_rows(func, input).pow(norm_type))
-    means = avg_pool1d(func, powers, kernel_size, stride, 0, ceil_mode)
-    return from_rows(means, (rows_of(means) * kernel_size).pow(1 / norm_type))
+    rows = _checked_rows(func, input)
+    if norm_type == 0 or math.isinf(norm_type):
+        raise unsupported(func, f"with norm_type {norm_type}")
+    means = avg_pool1d(func, from_rows(input, rows.pow(norm_type)), kernel_size, stride, 0, ceil_mode)
+    sums = rows_of(means) * kernel_size
+    return from_rows(means, sums.masked_fill(sums == 0, 0).pow(1 / norm_type))  # with torch's gradient at 0
