@@ -1,6 +1,7 @@
 """Times torch_ragged against its peers: ``python -m benchmarks [pattern]``."""
 
 import argparse
+import importlib
 import json
 import logging
 import multiprocessing
@@ -9,7 +10,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from . import attention, chart, copying, harness, items, loading, models, report, sparse, sweep, tensor
+from . import attention, chart, copying, harness, items, loading, models, report, sparse, sweep, tensor, workloads
 
 
 def measure(index: int, device: str, backward: bool, compiled: bool, thp: bool) -> report.Result:
@@ -42,6 +43,9 @@ def main() -> None:
     )
     options = parser.parse_args()
 
+    # Once, and not in the process of each case.
+    importlib.import_module("torch._dynamo")
+    workloads.with_fbgemm(print)
     chosen = [(i, case) for i, case in enumerate(CASES) if case.matches(options.pattern)]
     results = []
     stored = json.loads(options.store.read_text()) if options.store and options.store.exists() else {}

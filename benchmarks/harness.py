@@ -16,7 +16,6 @@ from torch import Tensor
 
 Call = Callable[[], Any]
 ROUND_SECONDS = 0.004
-ROUNDS = 15
 
 
 @dataclass
@@ -41,6 +40,7 @@ class Case:
     build: Callable[[str, bool], Contest]  # from the device, and whether the inputs need gradients
     trains: bool = True
     compiles: bool = True
+    rounds: int = 15
 
     def matches(self, pattern: str) -> bool:
         return re.search(pattern, f"{self.family}: {self.name}") is not None
@@ -77,11 +77,11 @@ def peak_bytes(call: Call, device: str) -> int:
     return max(itertools.accumulate(size for _, size in own))
 
 
-def take_turns(calls: dict[str, Call], first: dict[str, float], device: str) -> dict[str, float]:
+def take_turns(calls: dict[str, Call], first: dict[str, float], rounds: int, device: str) -> dict[str, float]:
     """The median over the rounds. ``first`` has each call's first time; the longer that is, the fewer its rounds."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         for name, call in order.sample(list(calls.items()), len(calls)):
             if turn >= 3 and sum(times[name]) > 0.15:
                 continue
@@ -134,7 +134,7 @@ def measure(case: Case, device: str, backward: bool, compiled: bool) -> dict[str
     target = source.clone()
     square = torch.randn(1024, 1024, device=device) if contest.products else None
     calls["limit"] = contest.limit or (lambda: target.copy_(source) if square is None else square @ square)
-    times = first | take_turns(calls, first | {"limit": ROUND_SECONDS}, device)
+    times = first | take_turns(calls, first | {"limit": ROUND_SECONDS}, case.rounds, device)
     if contest.products:
         times["limit"] *= contest.products * (2 if backward else 1) / 1024**3
     return {

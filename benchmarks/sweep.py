@@ -62,4 +62,4 @@ def cases() -> Iterator[Case]:
                 workload = replace(workload, lengths=lambda lengths=workload.lengths: lengths().clamp_min(1))
             build = partial(builder, workload)
             build = partial(on_one_thread, build) if label == "one thread" else build
-            yield Case(f"sweep, {label}", name, build, floats and name != "pad_packed")
+            yield Case(f"sweep, {label}", name, build, floats and name != "pad_packed", rounds=5)

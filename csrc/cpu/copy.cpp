@@ -15,7 +15,7 @@ constexpr int64_t kGrainBytes = 64 << 10;
 // Finding a row can cost as much as copying this many bytes.
 constexpr int64_t kRowCostBytes = 12;
 // An output this large leaves the caches before anything reads it.
-constexpr int64_t kStreamedOutputBytes = 12 << 20;
+constexpr int64_t kStreamedOutputBytes = 16 << 20;
 constexpr int64_t kStreamedRunBytes = 256;
 constexpr int64_t kShortLineBytes = 512;
 constexpr int64_t kBlockBytes = 8 << 10;
