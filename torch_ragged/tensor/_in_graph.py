@@ -6,9 +6,10 @@ This imports the compiler, which takes over a second, so only code that is being
 import torch
 
 from .._private import hide_static_shape, show_rules_to_modules
-from . import type as _type
+from . import history
+from .type import RaggedTensor
 
-for _function in (_type._wrap, _type._unwrap, _type._renew):
+for _function in (history._wrap, history._unwrap, history._renew):
     torch.compiler.allow_in_graph(_function)
-hide_static_shape(_type.RaggedTensor)
-show_rules_to_modules(_type.RaggedTensor)
+hide_static_shape(RaggedTensor)
+show_rules_to_modules(RaggedTensor)

@@ -9,7 +9,8 @@ from torch import Tensor
 from .. import ops
 from ..ops._common import ragged
 from .checks import check_same_sizes, known, longest, total_of
-from .type import RaggedTensor, max_length, unwrap, wrap
+from .history import unwrap, wrap
+from .type import RaggedTensor, max_length
 
 
 class Blocks(NamedTuple):

@@ -16,8 +16,9 @@ from .._private import is_compiling, jagged_dim_of
 from ..ops._common import ragged
 from .blocks import assembled, blocks_of, widened
 from .checks import expected, known, larger, longest, require_all
+from .history import own_alias, wrap
 from .layout import as_ragged, listed, offsets_from
-from .type import RaggedTensor, own_alias, wrap
+from .type import RaggedTensor
 
 Device = torch.device | str | int | None
 Dims = int | tuple[int, ...]

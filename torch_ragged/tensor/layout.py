@@ -10,7 +10,8 @@ from .. import ops
 from ..ops._common import ragged
 from .blocks import cut_to_blocks, ragged_operand
 from .checks import check_same_lengths, expected, known, larger, longest
-from .type import RaggedTensor, max_length, own_alias, renew, rows_dim, unwrap, wrap
+from .history import own_alias, renew, unwrap, wrap
+from .type import RaggedTensor, max_length, rows_dim
 
 
 def total_rows(x: RaggedTensor) -> int:
@@ -157,6 +158,11 @@ def operand(x: RaggedTensor, other: Any) -> Any:
             f"ragged on dims {x._dim} and {other._dim}, do not combine."
         )
     return dense_operand(x, other) if isinstance(other, Tensor) else other
+
+
+def on_all_rows(x: RaggedTensor, values: Tensor) -> Tensor:
+    """Expands what ``operand`` gave, for a function that does not broadcast."""
+    return values.expand([total_rows(x) if d == x._dim else -1 for d in range(x.dim() - values.dim(), x.dim())])
 
 
 def leading(arguments: Any) -> RaggedTensor:

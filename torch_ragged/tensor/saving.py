@@ -8,9 +8,10 @@ from torch import Tensor
 
 from .. import ops
 from .constructors import nested_tensor_from_jagged
+from .history import wrap
 from .layout import max_length
 from .registry import Function, rule
-from .type import RaggedTensor, wrap
+from .type import RaggedTensor
 
 # Version 1 holds one ragged dim, and version 2 several.
 _FIELDS: dict[int, dict[str, type]] = {

@@ -1,23 +1,17 @@
-"""The RaggedTensor class, and how gradients pass between it and its values.
-
-A rule computes ``wrap(dense_function(unwrap(x)))``, so autograd follows the values and no rule needs a derivative. The
-wrapper has a node of its own only for what takes it whole: a custom Function, a compiled function, or a leaf's grad.
-"""
+"""The RaggedTensor class and its two subclasses."""
 
 import sys
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import ops
 from .._extension import _C
-from .._private import DYNAMIC_DIMS, as_plain_tensors, excuse_hidden_sizes, in_func_transform, is_compiling, view_base
+from .._private import DYNAMIC_DIMS, as_plain_tensors, excuse_hidden_sizes, is_compiling
 from ..ops._common import Number, Side
-from .checks import expected
 from .registry import MULTI_RULES, RULES, TIME_FIRST_RULES, Unsupported, unsupported
 
 aten = torch.ops.aten
@@ -40,12 +34,12 @@ class RaggedTensor(Tensor):
     _rules = RULES
     _tracked: Tensor | None = None  # _data with its history
     _node: Any = None  # the grad_fn for which _tracked holds; a custom in-place Function replaces it
-    _origin: list[Any] | None = None  # see _backward_of_wrap
+    _origin: list[Any] | None = None  # see history._backward_of_wrap
     _views: Any = None  # the live wrappers that share this one's memory
 
     @staticmethod
     def __new__(cls, data: Tensor, offsets: Tensor, max_length: Any, dim: Any) -> "RaggedTensor":  # noqa: ANN001
-        return _new(data, offsets, max_length, dim)
+        return new_batch(data, offsets, max_length, dim)
 
     @property
     def is_nested(self) -> bool:  # type: ignore[override]
@@ -71,23 +65,11 @@ class RaggedTensor(Tensor):
 
     def with_values(self, values: Tensor) -> "RaggedTensor":
         """A batch with these lengths and other values."""
-        along = rows_dim(self)
-        total = self._data.shape[along]
-        if (
-            isinstance(values, RaggedTensor)
-            or (values.dim() != along + 1 if isinstance(self._dim, tuple) else values.dim() <= along)
-            or not expected(values.shape[along] == total)
-        ):
-            raise ValueError(
-                f"with_values: expected a dense tensor of size {total} on dim {along}, "
-                f"but got shape {tuple(values.shape)}."
-            )
-        return wrap(own_alias(values), self._offsets.to(values.device), max_length(self), self._dim)
+        return RULES[RaggedTensor.with_values](None, self, values)
 
     def positions(self) -> "RaggedTensor":
         """Each row's position within its item, of shape ``(B, T)``."""
-        positions = ops.positions(self._offsets, self._data.shape[rows_dim(self)])
-        return wrap(positions, self._offsets, self.shape[self._dim], 1)
+        return RULES[RaggedTensor.positions](None, self)
 
     def padding_mask(self, side: Side = "right") -> Tensor:
         """A dense ``(B, T)`` mask that is True at the padding, as torch's ``key_padding_mask`` is."""
@@ -247,7 +229,7 @@ def _bare(data: Tensor, offsets: Tensor, max_length: Any, dim: Any) -> RaggedTen
     return x
 
 
-def _new(data: Tensor, offsets: Tensor, max_length: Any, dim: Any) -> RaggedTensor:
+def new_batch(data: Tensor, offsets: Tensor, max_length: Any, dim: Any) -> RaggedTensor:
     if dim == 1:
         x = _C.new_wrapper(RaggedTensor, data, offsets, max_length, dim)
     else:
@@ -256,94 +238,3 @@ def _new(data: Tensor, offsets: Tensor, max_length: Any, dim: Any) -> RaggedTens
     if type(data) is not Tensor:
         x._length_as_size = _holder(offsets, max_length)  # now, while the graph is being traced
     return x
-
-
-def _backward_of_wrap(origin: list[Any], dim: Any, grad: Any) -> Tensor:
-    """``origin`` holds the values' base and its grad_fn when they were wrapped, until ``renew`` empties it."""
-    if origin and origin[0].grad_fn is not origin[1]:
-        raise RuntimeError(
-            "The values of a RaggedTensor were changed in place through a dense view, such as x.values() or x[0], and "
-            "the tensor was also passed whole to a compiled function or a custom Function. Make the change on the "
-            "RaggedTensor itself, or pass x.with_values(x.values())."
-        )
-    if grad._dim != dim:
-        raise RuntimeError(f"The gradient of a RaggedTensor must be ragged on dim {dim}, but is on {grad._dim}.")
-    with as_plain_tensors():
-        return _unwrap(grad)
-
-
-def _backward_of_unwrap(offsets: Tensor, max_length: Any, dim: Any, grad: Tensor) -> Tensor:
-    with as_plain_tensors():
-        return _wrap(grad, offsets, max_length, dim)
-
-
-def _link(x: RaggedTensor, values: Tensor) -> None:
-    base = view_base(values)
-    x._origin = [base, base.grad_fn]
-    x._node = _C.link_history(values, x, partial(_backward_of_wrap, x._origin, x._dim))
-
-
-def _wrap(values: Tensor, offsets: Tensor, max_length: Any, dim: Any, viewed: Any = None) -> RaggedTensor:
-    if not values.requires_grad or in_func_transform():
-        x = _new(values, offsets, max_length, dim)
-    else:
-        x = _new(values.detach(), offsets, max_length, dim)
-        if is_grad_enabled():
-            x._tracked = values
-            _link(x, values)
-    if viewed is not None and is_grad_enabled() and view_base(values) is not values:
-        if viewed._views is None:
-            viewed._views = WeakValueDictionary({id(viewed): viewed})
-        x._views = viewed._views
-        x._views[id(x)] = x
-    return x
-
-
-def _unwrap(x: Any) -> Tensor:
-    if not (x.requires_grad and is_grad_enabled()):
-        return x._data
-    node = x.grad_fn
-    if node is not None and node is x._node:
-        return x._tracked
-    values = x._data.detach()
-    _C.link_history(x, values, partial(_backward_of_unwrap, x._offsets, max_length(x), x._dim))
-    if node is not None:  # a leaf would be kept alive by its own values
-        x._tracked, x._node = values, node
-    return values
-
-
-def _renew(x: Any) -> RaggedTensor:
-    if not is_grad_enabled() or in_func_transform():
-        return x
-    for each in list(x._views.values()) if x._views else [x]:
-        values = each._data if each._node is None else each._tracked
-        if values.requires_grad and each.grad_fn is each._node:
-            if each._origin:
-                each._origin.clear()
-            each._data, each._tracked = values.detach(), values
-            _link(each, values)
-    return x
-
-
-def wrap(values: Tensor, offsets: Tensor, max_length: Any, dim: Any, viewed: Any = None) -> RaggedTensor:
-    """A batch of checked parts. If ``values`` may be a view of a RaggedTensor's values, ``viewed`` is that tensor."""
-    if is_dynamo_compiling():
-        from . import _in_graph  # noqa: F401
-    return _wrap(values, offsets, max_length, dim, viewed)
-
-
-def unwrap(x: RaggedTensor) -> Tensor:
-    """The values, with their history."""
-    if is_dynamo_compiling():
-        from . import _in_graph  # noqa: F401
-    return _unwrap(x)
-
-
-def renew(x: RaggedTensor) -> RaggedTensor:
-    """After an in-place change to ``unwrap(x)``, brings the history of ``x`` and its views up to date."""
-    return _renew(x)
-
-
-def own_alias(values: Tensor) -> Tensor:
-    """Keeps hooks and ``requires_grad_`` on one side of the wrapper from reaching the other."""
-    return values.view_as(values)

@@ -1,6 +1,6 @@
 """One file for each family of functions. Importing them fills the registry."""
 
-from . import (  # noqa: F401  # noqa: F401, I001
+from . import (  # noqa: F401
     along,
     attention,
     autograd,
@@ -15,6 +15,5 @@ from . import (  # noqa: F401  # noqa: F401, I001
     recurrent,
     reductions,
     shape,
-    variants,
     windows,
 )

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ... import ops
 from ..checks import expected
-from ..layout import as_ragged, each, from_rows, like, listed, operand, rows_of, total_rows, wrapped_dim
+from ..history import unwrap
+from ..layout import as_ragged, each, from_rows, like, listed, on_all_rows, operand, rows_of, wrapped_dim
 from ..registry import Function, rule, unsupported
-from ..type import RaggedTensor, unwrap
+from ..type import RaggedTensor
 from .indexing import take
 from .shape import expand
 
@@ -111,7 +112,7 @@ def _for_each_row(func: Function, x: RaggedTensor, other: Any) -> Any:
         other.dim() != x.dim() or not all(expected(other.shape[d] == x.shape[d]) for d in (0, x._dim))
     ):
         raise unsupported(func, f"with a dense tensor of shape {tuple(other.shape)}, which does not cover all rows,")
-    return operand(x, other).expand([total_rows(x) if d == x._dim else -1 for d in range(1, x.dim())])
+    return on_all_rows(x, operand(x, other))
 
 
 @rule("gather")

@@ -11,9 +11,10 @@ from ... import ops
 from ..._private import mask_is_left_aligned
 from ..blocks import blocks_of
 from ..checks import check_same_lengths, check_same_sizes, expected, known
+from ..history import unwrap, wrap
 from ..layout import as_ragged, batch_first, for_autocast, leading, like, max_length, operand, rows_of, time_first
 from ..registry import MULTI_RULES, TIME_FIRST_RULES, Function, rule, unsupported
-from ..type import RaggedTensor, unwrap, wrap
+from ..type import RaggedTensor
 from . import multi
 from .block_products import block_matmul
 from .conversion import to_padded_tensor

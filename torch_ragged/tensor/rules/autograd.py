@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from ..._private import as_plain_tensors, with_rules
+from ..history import unwrap, wrap
 from ..layout import like, listed, max_length, operand
 from ..registry import Function, rule
-from ..type import RaggedTensor, unwrap, wrap
+from ..type import RaggedTensor
 
 
 def _tracked(x: Any) -> Any:

@@ -9,9 +9,10 @@ from torch import Tensor
 from ... import ops
 from ..blocks import assembled, blocks_of, columns
 from ..checks import check_same_sizes, expected, total_of
+from ..history import unwrap, wrap
 from ..layout import dense_operand, for_autocast, offsets_from
 from ..registry import unsupported
-from ..type import RaggedTensor, unwrap, wrap
+from ..type import RaggedTensor
 
 
 class _Matrices(NamedTuple):

@@ -11,9 +11,10 @@ from ... import ops
 from ..._private import is_compiling
 from ...ops._common import Number, Side
 from ..checks import expected, known
-from ..layout import batch_first, like, listed, max_length, rows_of
+from ..history import own_alias, unwrap, wrap
+from ..layout import batch_first, like, listed, max_length, rows_dim, rows_of, total_rows
 from ..registry import RULES, Function, rule, unsupported
-from ..type import RaggedTensor, own_alias, unwrap, wrap
+from ..type import RaggedTensor
 
 PRINTED_ITEMS, PRINTED_ELEMENTS = 6, 60
 
@@ -139,3 +140,23 @@ def _printed(item: Tensor) -> str:
     return np.array2string(
         numbers.numpy(), precision=4, separator=", ", threshold=PRINTED_ELEMENTS, edgeitems=2, prefix="  "
     )
+
+
+@rule("", RaggedTensor.with_values)
+def with_values(func: Function, input: RaggedTensor, values: Tensor) -> RaggedTensor:
+    along = rows_dim(input)
+    total = input._data.shape[along]
+    if (
+        isinstance(values, RaggedTensor)
+        or (values.dim() != along + 1 if isinstance(input._dim, tuple) else values.dim() <= along)
+        or not expected(values.shape[along] == total)
+    ):
+        raise ValueError(
+            f"with_values: expected a dense tensor of size {total} on dim {along}, but got shape {tuple(values.shape)}."
+        )
+    return wrap(own_alias(values), input._offsets.to(values.device), max_length(input), input._dim)
+
+
+@rule("", RaggedTensor.positions)
+def positions(func: Function, input: RaggedTensor) -> RaggedTensor:
+    return wrap(ops.positions(input._offsets, total_rows(input)), input._offsets, max_length(input), 1)

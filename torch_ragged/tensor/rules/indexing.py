@@ -8,9 +8,10 @@ from torch import Tensor
 from ... import ops
 from ..._private import assume, is_compiling
 from ..checks import expected, longest, require_all
+from ..history import renew, unwrap, wrap
 from ..layout import check_writable, from_rows, like, offsets_from, operand, rows_of, total_rows, view_of, wrapped_dim
 from ..registry import Function, rule, unsupported
-from ..type import RaggedTensor, renew, unwrap, wrap
+from ..type import RaggedTensor
 from .shape import unsqueeze
 
 

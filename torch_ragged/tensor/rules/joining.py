@@ -12,6 +12,7 @@ from ...ops._common import Number
 from ..blocks import assembled, blocks_of, widened
 from ..checks import known, larger, require_all, total_of
 from ..constructors import as_nested_tensor
+from ..history import unwrap, wrap
 from ..layout import (
     as_ragged,
     from_rows,
@@ -26,7 +27,7 @@ from ..layout import (
     wrapped_dim,
 )
 from ..registry import Function, rule, unsupported
-from ..type import RaggedTensor, unwrap, wrap
+from ..type import RaggedTensor
 from .shape import unsqueeze
 
 

@@ -5,9 +5,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layout import from_rows, leading, like, max_length, operand, rows_of, total_rows
+from ..history import wrap
+from ..layout import from_rows, leading, like, max_length, on_all_rows, operand, rows_of
 from ..registry import Function, rule, unsupported
-from ..type import RaggedTensor, wrap
+from ..type import RaggedTensor
 from .shape import unsqueeze
 
 
@@ -16,7 +17,7 @@ def _whole(x: RaggedTensor, other: Any) -> Any:
     values = operand(x, other)
     if not isinstance(values, Tensor) or isinstance(other, RaggedTensor) or values.dim() < x.dim() - x._dim:
         return values
-    return values.expand([total_rows(x) if d == x._dim else -1 for d in range(x.dim() - values.dim(), x.dim())])
+    return on_all_rows(x, values)
 
 
 @rule(

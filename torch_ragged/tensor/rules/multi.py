@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..blocks import Blocks, assembled, blocks_of, columns, dense_dims, extents_of, flattened, line_offsets, reordered
+from ..history import unwrap, wrap
 from ..layout import like, listed, wrapped_dim
 from ..registry import MULTI_RULES, Function, rule, unsupported
-from ..type import RaggedTensor, unwrap, wrap
+from ..type import RaggedTensor
 from . import along, indexing, reductions, shape
 
 
@@ -51,8 +52,7 @@ def getitem(func: Function, input: Any, index: Any) -> Tensor:
     if not indexing.is_everything(first):
         taken: Any = indexing.take(_as_lines(blocks, len(blocks.dims)), 0, first)
         if not isinstance(taken, RaggedTensor):
-            item = taken.unflatten(-1, blocks.sizes[first].tolist())
-            return item.movedim(list(range(-len(blocks.dims), 0)), [d - 1 for d in blocks.dims])[tuple(rest)]
+            return next(_unflattened([taken], [blocks.sizes[first].tolist()], blocks.dims))[tuple(rest)]
         if any(isinstance(key, Tensor) for key in rest):
             raise unsupported("indexing", "by several tensors")
         sizes = blocks.sizes[first.to(input.device) if isinstance(first, Tensor) else first]

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..checks import expected
+from ..history import unwrap
 from ..layout import from_rows, like, operand, rows_of
 from ..registry import Function, rule, unsupported
-from ..type import RaggedTensor, unwrap
+from ..type import RaggedTensor
 from .pointwise import in_place, pointwise
 from .reductions import reduced, vector_norm
 from .shape import broadcast_tensors, unflatten

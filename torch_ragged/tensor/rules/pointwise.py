@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..blocks import assembled, blocks_of, reordered
+from ..history import renew, unwrap
 from ..layout import check_writable, finish, leading, like, operand, view_of
 from ..registry import Function, rule, unsupported
-from ..type import RaggedTensor, renew, unwrap
+from ..type import RaggedTensor
 
 UNARY = """
 abs absolute acos acosh angle arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh bitwise_not ceil

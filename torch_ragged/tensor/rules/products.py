@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ... import ops
 from ..checks import check_same_lengths, expected, known
+from ..history import unwrap, wrap
 from ..layout import dense_operand, for_autocast, leading, like, max_length, offsets_from, rows_of, total_rows
 from ..registry import Function, rule, unsupported
-from ..type import RaggedTensor, unwrap, wrap
+from ..type import RaggedTensor
 from .block_products import block_matmul, involves_blocks
 
 Labelled = tuple[Tensor, str]

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ..history import unwrap
 from ..layout import like, listed, offsets_from
 from ..registry import TIME_FIRST_RULES, Function, rule, unsupported
-from ..type import RaggedTensor, unwrap
+from ..type import RaggedTensor
 
 NAMES = "lstm gru rnn_tanh rnn_relu"
 

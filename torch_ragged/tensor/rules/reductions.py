@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ..history import unwrap, wrap
 from ..layout import each, max_length, wrapped_dim
 from ..registry import Function, rule, unsupported
-from ..type import RaggedTensor, unwrap, wrap
+from ..type import RaggedTensor
 from .pointwise import pointwise
 
 

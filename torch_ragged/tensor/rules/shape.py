@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..blocks import flattened
 from ..checks import expected, known
+from ..history import own_alias, unwrap, wrap
 from ..layout import (
     batch_first,
     leading,
@@ -21,7 +22,7 @@ from ..layout import (
     wrapped_dim,
 )
 from ..registry import Function, rule, unsupported
-from ..type import RaggedTensor, own_alias, unwrap, wrap
+from ..type import RaggedTensor
 
 
 def _sizes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
