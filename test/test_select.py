@@ -54,6 +54,18 @@ def test_pick_items_and_keep_rows(device, batch):
     assert_same(ops.keep_rows(values, offsets, mask), joined(kept, values))
 
 
+@pytest.mark.parametrize("index", [[], [1], [3, 1, 0, 2, 4], [4, 0], [2, 2, 0, -3], [1, 1]])
+@pytest.mark.parametrize("row", [(), (0,), (5000,)])
+def test_the_gradient_of_picked_items(device, index, row):
+    lengths = [7, 0, 30, 1, 12]
+    values = torch.randn(sum(lengths), *row, device=device, requires_grad=True)
+    chosen = torch.tensor(index, dtype=torch.int64, device=device)
+    picked, _ = ops.pick_items(values, offsets_of(lengths, device), chosen)
+    expected, _ = joined([values.split(lengths)[i] for i in index], values)
+    grad = torch.randint_like(picked, 100)  # exact in any order of addition
+    assert_same(torch.autograd.grad(picked, values, grad), torch.autograd.grad(expected, values, grad))
+
+
 @given(batch=batches(lengths=nonempty.filter(len)), whole_rows=st.booleans())
 def test_gather_and_select(device, batch, whole_rows):
     values, offsets, items = batch(device)

@@ -34,7 +34,8 @@ def extension(name: str, folder: Path) -> Extension:
     windows = sys.platform == "win32"
     # Without OpenMP, at::parallel_for is silently serial.
     openmp = {"win32": ["/openmp"], "darwin": ["-Xpreprocessor", "-fopenmp"]}.get(sys.platform, ["-fopenmp"])
-    compiler = ["/O2"] if windows else ["-O3", "-g0", "-Wall", "-fvisibility=hidden", "-ffp-contract=off"]
+    unix = ["-O3", "-g0", "-Wall", "-Wno-psabi", "-fvisibility=hidden", "-ffp-contract=off"]
+    compiler = ["/O2"] if windows else unix
     nvcc = ["-O3", "--extended-lambda", "--threads=0"]
     if os.environ.get("TORCH_RAGGED_WERROR") == "1":
         compiler.append("/WX" if windows else "-Werror")

@@ -106,5 +106,9 @@ const VectorKernels& vector_kernels();
 bool gather_elements(const Batch& batch, const Lookup& lookup, void* out);
 bool scatter_add(const Batch& batch, const Lookup& lookup, void* out);
 
+// Copies item i to the rows from firsts[i] on, and clears the rest of the `total`. Returns false, with nothing written,
+// if items overlap there or do not fit.
+bool place_items(const Batch& batch, Indices firsts, int64_t total, void* out);
+
 }  // namespace cpu
 }  // namespace ragged

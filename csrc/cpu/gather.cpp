@@ -1,7 +1,10 @@
-// Gathering elements within items, and its adjoint.
+// Gathering elements within items, and the adjoints of gathering.
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstring>
+#include <utility>
+#include <vector>
 
 #include "cpu/schedule.h"
 
@@ -143,6 +146,40 @@ bool scatter_add(const Batch& batch, const Lookup& lookup, void* out) {
     default:
       return scatter_typed<c10::complex<double>>(batch, lookup, out);
   }
+}
+
+bool place_items(const Batch& batch, Indices firsts, int64_t total, void* output) {
+  const Offsets offsets = batch.offsets;
+  std::vector<char> taken(total);
+  for (int64_t item = 0; item < offsets.items; ++item) {
+    const int64_t length = offsets.length(item);
+    if (length == 0) continue;
+    if (firsts[item] < 0 || firsts[item] > total - length) return false;
+    char overlap = 0, *marks = taken.data() + firsts[item];
+    for (int64_t row = 0; row < length; ++row) overlap |= std::exchange(marks[row], 1);
+    if (overlap) return false;
+  }
+  const int64_t bytes = batch.width * c10::elementSize(batch.dtype), grain = divide_up(64 << 10, bytes);
+  const char* source = static_cast<const char*>(batch.values);
+  char* out = static_cast<char*>(output);
+  in_parallel(offsets.total, grain, [=](int64_t row, int64_t end) {
+    for (int64_t item = offsets.find(row); row < end; ++item) {
+      const int64_t count = lesser(offsets[item + 1], end) - row;
+      if (count > 0)
+        std::memcpy(out + (firsts[item] + row - offsets[item]) * bytes, source + row * bytes, count * bytes);
+      row += count;
+    }
+  });
+  if (offsets.total == total) return true;
+  in_parallel(total, grain, [&](int64_t begin, int64_t end) {
+    const char *marks = taken.data(), *stop = marks + end;
+    for (const char* gap = std::find(marks + begin, stop, 0); gap < stop;) {
+      const char* beyond = std::find(gap, stop, 1);
+      std::memset(out + (gap - marks) * bytes, 0, (beyond - gap) * bytes);
+      gap = std::find(beyond, stop, 0);
+    }
+  });
+  return true;
 }
 
 }  // namespace ragged::cpu

@@ -13,7 +13,7 @@ namespace {
 using Ragged = std::tuple<Tensor, Tensor>;
 using MaybeSize = std::optional<SymInt>;
 
-// See StridePlan. Without offsets, all rows are one item.
+// See StridePlan. Without offsets, all rows are one item, from which runs of rows are taken.
 Tensor stride_rows(const Tensor& values, const MaybeTensor& offsets, const Tensor& out_offsets, MaybeSize total,
                    const MaybeTensor& firsts, SymInt first, int64_t step, bool inverse, const Scalar& value) {
   const char* op = "_stride_rows";
@@ -27,14 +27,40 @@ Tensor stride_rows(const Tensor& values, const MaybeTensor& offsets, const Tenso
     check_same_device(op, "values", values, "firsts", *firsts);
     starts = IndexVector(op, "firsts", *firsts);
   }
-  TORCH_CHECK(step != 0 && step != INT64_MIN && (offsets ? items.items == out.items : firsts && !inverse) &&
-                  (!firsts || starts.size() == out.items),
-              op, ": the step ", step, " or the numbers of items, ", items.items, " and ", out.items,
-              ", are not valid.");
+  TORCH_CHECK(
+      step != 0 && step != INT64_MIN && (offsets ? items.items == out.items : firsts && !inverse && step == 1) &&
+          (!firsts || starts.size() == out.items),
+      op, ": the step ", step, " or the numbers of items, ", items.items, " and ", out.items, ", are not valid.");
   Tensor output = allocate(op, shape_of({out.total}, values, 1), values.options());
   Sources sources;
   run_plan(StridePlan{{{sources.rows(values), items}, out}, starts, first.expect_int(), step, inverse}, output,
            elements_from(values, 1), fill);
+  return output;
+}
+
+// The adjoint of taking runs: adds item i to the rows from firsts[i] on, of `total` rows of zeros.
+Tensor add_items(const Tensor& values, const Tensor& offsets, const Tensor& firsts, SymInt total) {
+  const char* op = "_add_items";
+  const CheckedBatch batch(op, values, offsets, values.scalar_type());
+  check_same_device(op, "values", values, "firsts", firsts);
+  const IndexVector starts(op, "firsts", firsts);
+  TORCH_CHECK(starts.size() == batch.offsets.items, op, ": there are ", batch.offsets.items, " items, but ",
+              starts.size(), " firsts.");
+  if (batch.on_host() && batch.width > 0) {
+    const Tensor output = batch.allocate({checked_size(op, "total", total)}, batch.dtype);
+    if (cpu::place_items(batch, starts, output.size(0), output.mutable_data_ptr())) return output;
+  }
+  const int64_t taken = batch.offsets.total;
+  const Tensor rows = call::spread(firsts, offsets, taken).add(call::positions(offsets, taken));
+  return call::scatter_add(values, std::nullopt, rows, std::nullopt, Bounds::kSkip, total);
+}
+
+Tensor add_items_with_history(const Tensor& values, const Tensor& offsets, const Tensor& firsts, SymInt total) {
+  Tensor output = Operator<add_items>::below_autograd(values, offsets, firsts, total);
+  if (!needs_history(values)) return output;
+  record("AddItemsBackward", values, output, {offsets, firsts}, [taken = values.sym_size(0)](const Backward& b) {
+    return Tensors{Operator<stride_rows>::call(b.grad, std::nullopt, b.saved[0], taken, b.saved[1], 0, 1, false, 0)};
+  });
   return output;
 }
 
@@ -45,14 +71,11 @@ Tensor stride_rows_with_history(const Tensor& values, const MaybeTensor& offsets
       Operator<stride_rows>::below_autograd(values, offsets, out_offsets, total, firsts, first, step, inverse, value);
   if (!needs_history(values)) return output;
   record("StrideRowsBackward", values, output, {offsets.value_or(Tensor()), out_offsets, firsts.value_or(Tensor())},
-         [first, step, inverse, total = values.sym_size(0), taken = output.sym_size(0)](const Backward& b) {
+         [first, step, inverse, total = values.sym_size(0)](const Backward& b) {
            const Tensor &offsets = b.saved[0], &out = b.saved[1], &firsts = b.saved[2];
-           if (offsets.defined())
-             return Tensors{Operator<stride_rows>::call(b.grad, out, offsets, total, if_defined(firsts), first, step,
-                                                        !inverse, 0)};
-           // Output items may overlap in the one input item, so their gradients add up.
-           const Tensor rows = call::spread(firsts, out, taken).add(call::positions(out, taken), step);
-           return Tensors{call::scatter_add(b.grad, std::nullopt, rows, std::nullopt, Bounds::kSkip, total)};
+           if (!offsets.defined()) return Tensors{Operator<add_items>::call(b.grad, out, firsts, total)};
+           return Tensors{
+               Operator<stride_rows>::call(b.grad, out, offsets, total, if_defined(firsts), first, step, !inverse, 0)};
          });
   return output;
 }
@@ -197,6 +220,9 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
       "_stride_rows(Tensor values, Tensor? offsets, Tensor out_offsets, SymInt? total, Tensor? firsts, "
       "SymInt first, int step, bool inverse, Scalar value) -> Tensor",
       stride_rows_with_history);
+  Operator<add_items>::define(library,
+                              "_add_items(Tensor values, Tensor offsets, Tensor firsts, SymInt total) -> Tensor",
+                              add_items_with_history);
   define_composite(library,
                    "slice(Tensor values, Tensor offsets, SymInt? start=None, SymInt? stop=None, int step=1) -> (Tensor "
                    "values, Tensor offsets)",

@@ -39,9 +39,9 @@ def fake(name: str) -> Callable[[Callable[..., Any]], Any]:
             devices = [x.device.type for x in given if isinstance(x, torch.Tensor)]
             if "meta" not in devices:
                 return kernel(*args, **kwargs)
-            if devices[0] == "meta":
+            if devices[0] == "meta" or isinstance(args[0], list):  # a list's own check names the item
                 result = kernel(*args, **kwargs)
-                if (result[0] if isinstance(result, tuple) else result).device.type == "meta":
+                if devices[0] == (result[0] if isinstance(result, tuple) else result).device.type == "meta":
                     return result
             raise RuntimeError(f"{name}: Expected all tensors to be on the same device, but they are on {devices}.")
 

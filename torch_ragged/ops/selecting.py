@@ -80,6 +80,11 @@ def _(source: Tensor, offsets: Tensor | None, index: Tensor, groups: Tensor | No
     return source.new_empty(total, *source.shape[1:])
 
 
+@fake("_add_items")
+def _(values: Tensor, offsets: Tensor, firsts: Tensor, total: int) -> Tensor:
+    return values.new_empty(total, *values.shape[1:])
+
+
 @fake("_stride_rows")
 def _(values: Tensor, offsets: Tensor | None, out_offsets: Tensor, total: int | None, *rest: object) -> Tensor:
     return values.new_empty(new_size(total), *values.shape[1:])
