@@ -75,6 +75,15 @@ def test_matches_each_item(device, name, data, special):
     )
 
 
+@pytest.mark.parametrize("name", ["sum", "max", "softmax"])
+def test_every_number_of_vectors_in_a_row(name):
+    lengths = [3, 1, 65, 2, 17, 1]
+    for width in range(1, 300):
+        values = torch.randn(sum(lengths), width)
+        expected = per_item(name, values.split(lengths))
+        assert_close(ours(name, values, offsets_of(lengths)), expected, atol=2e-5, rtol=1e-5)
+
+
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 @given(data=st.data())
 def test_gradients_match_each_item(device, name, data):

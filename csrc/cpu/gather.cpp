@@ -74,6 +74,36 @@ bool gather_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
   });
 }
 
+// Adds the elements whose rows lie in [begin, end). The others go to spare places, since a branch would be
+// mispredicted.
+template <class T, class Index>
+C10_NOINLINE bool scatter_run(const T* source, const Index* index, T* out, int64_t count, int64_t width, int64_t length,
+                              int64_t wrap, int64_t begin, int64_t end) {
+  bool good = true;
+  const auto each = [&](const auto& add) {
+    for (int64_t at = 0; at < count; at += width) {
+      for (int64_t column = 0; column < width; ++column) {
+        const int64_t row = index[at + column] + (index[at + column] < 0 ? wrap : 0);
+        good &= within(row, length);
+        add(row, column, source[at + column]);
+      }
+    }
+  };
+  if (end - begin == length) {
+    each([=](int64_t row, int64_t column, T value) {
+      if (C10_LIKELY(within(row, length))) out[row * width + column] += value;
+    });
+  } else {
+    T spare[16] = {};
+    each([&](int64_t row, int64_t column, T value) {
+      const bool owned = (row >= begin) & (row < end);
+      T* const places[] = {spare + (column & 15), out + (row * owned) * width + column};
+      *places[owned] += value;
+    });
+  }
+  return good;
+}
+
 // Each part owns a range of the output's rows and passes over the others' indices, so sums come in one order.
 template <class T>
 bool scatter_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
@@ -91,24 +121,26 @@ bool scatter_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
       // A wide row is written when it is first hit, which spares a pass to clear it.
       std::vector<bool> written(!lookup.per_element && width >= 32 ? end - begin : 0);
       if (written.empty()) std::fill(out + begin * width, out + end * width, T{});
-      const auto owned = [&](int64_t row) {
+      const int64_t first = lookup.offsets[item], stop = lookup.offsets[item + 1];
+      if (lookup.per_element) {
+        const int64_t at = first * width, wrap = lookup.bounds == Bounds::kWrapNegative ? length : 0;
+        const auto run = [&](const auto* index) {
+          return scatter_run(source + at, index + at, out, (stop - first) * width, width, length, wrap, begin, end);
+        };
+        good &= lookup.index.narrow ? run(static_cast<const int32_t*>(lookup.index.data))
+                                    : run(static_cast<const int64_t*>(lookup.index.data));
+        continue;
+      }
+      for (int64_t i = first; i < stop; ++i) {
+        const int64_t row = lookup.row(i, length);
         good &= within(row, length);
-        return row >= begin && row < end;
-      };
-      for (int64_t i = lookup.offsets[item], stop = lookup.offsets[item + 1]; i < stop; ++i) {
-        if (lookup.per_element) {
-          for (int64_t column = 0; column < width; ++column) {
-            const int64_t row = lookup.row(i * width + column, length);
-            if (owned(row)) out[row * width + column] += source[i * width + column];
-          }
-        } else if (const int64_t row = lookup.row(i, length); owned(row)) {
-          if (!written.empty() && !written[row - begin]) {
-            written[row - begin] = true;
-            std::copy_n(source + i * width, width, out + row * width);
-            continue;
-          }
-          for (int64_t column = 0; column < width; ++column) out[row * width + column] += source[i * width + column];
+        if (row < begin || row >= end) continue;
+        if (!written.empty() && !written[row - begin]) {
+          written[row - begin] = true;
+          std::copy_n(source + i * width, width, out + row * width);
+          continue;
         }
+        for (int64_t column = 0; column < width; ++column) out[row * width + column] += source[i * width + column];
       }
       for (size_t row = 0; row < written.size(); ++row) {
         if (!written[row]) std::fill_n(out + (begin + row) * width, width, T{});

@@ -184,12 +184,13 @@ Ragged cat_items(at::TensorList values, at::TensorList offsets) {
   }
   const Tensor out = call::offsets(at::stack(lengths, 1).flatten());
   const IndexVector starts(op, "offsets", at::stack(offsets, 1).flatten());
+  const Tensor joined_offsets = out.slice(0, 0, std::nullopt, values.size()).clone(at::MemoryFormat::Contiguous);
   const Tensor output = allocate(op, joined.shape, joined.options);
   Sources sources;
   InterleavePlan plan{{}, {}, starts, {{out.const_data_ptr()}, out.numel() - 1, output.size(0)}};
   sources.list(values, 0, output, plan.batches);
   run_plan(plan, output, elements_from(output, 1));
-  return {output, out.slice(0, 0, std::nullopt, values.size()).clone(at::MemoryFormat::Contiguous)};
+  return {output, joined_offsets};
 }
 
 Ragged cat_items_with_history(at::TensorList values, at::TensorList offsets) {

@@ -1,9 +1,5 @@
 // One item of a batch, as vectors. A kernel is a few passes over it, `reduce` or `write`, and knows nothing of widths,
 // threads or tails.
-//
-// A row is cut into strips of one vector, the last of which may overlap the one before. A row narrower than a vector
-// runs over into the next rows, and those lanes are ignored. With rows of one element (kThin), a vector holds
-// consecutive rows, and a per-item result fills all lanes of strip 0.
 #pragma once
 
 #include "cpu/vector/lanes.h"
@@ -11,6 +7,12 @@
 namespace ragged::cpu::CPU_CAPABILITY {
 
 constexpr int64_t kMaxRowBytes = 8 << 10;
+
+enum class Width {
+  kThin,    // One element. A vector holds consecutive rows, and a per-item result fills all lanes of strip 0.
+  kNarrow,  // At most one vector, which runs over into the next rows. Those lanes are ignored.
+  kWide,    // A row is cut into strips of one vector, the last of which may overlap the one before.
+};
 
 // Where a pass is. Maps take one of these and give a vector.
 struct Spot {
@@ -21,11 +23,11 @@ struct Spot {
 };
 
 // A vector for each strip. It is a union so that nothing clears it.
-template <class V, bool kThin = false>
+template <class V, bool kWide = true>
 union StripsOf {
   StripsOf() {}
-  V& operator[](int64_t k) { return each[kThin ? 0 : k]; }
-  V each[kThin ? 1 : kMaxRowBytes / sizeof(V)];
+  V& operator[](int64_t k) { return each[kWide ? k : 0]; }
+  V each[kWide ? kMaxRowBytes / sizeof(V) : 1];
 };
 
 // Reduces the rows [begin, end) pairwise, in pieces of `unit`. The tree is the same for any power-of-two multiple of
@@ -62,15 +64,15 @@ C10_NOINLINE void reduce_long(int64_t rows, int64_t unit, int64_t strips, bool s
   });
 }
 
-template <class A, bool kThin>
+template <class A, Width kWidth>
 struct Item {
   using Scalar = A;
   using V = Vectorized<A>;
   static constexpr int64_t kLanes = V::size();
-  static constexpr int64_t kLeafRows = kThin ? 64 * kLanes : 16;
+  static constexpr bool kThin = kWidth == Width::kThin, kWide = kWidth == Width::kWide;
   static constexpr int64_t kFewRows = 3;
 
-  using Strips = StripsOf<V, kThin>;
+  using Strips = StripsOf<V, kWide>;
 
   Block block;
   int64_t width;
@@ -81,15 +83,17 @@ struct Item {
   int64_t first;  // element
   int64_t rows;
 
-  int64_t strips() const { return kThin ? 1 : divide_up(block.columns, kLanes); }
+  int64_t strips() const { return kWide ? (block.columns + kLanes - 1) / kLanes : 1; }
   int64_t column(int64_t strip) const {
-    return kThin ? 0 : block.column + lesser(strip * kLanes, greater(block.columns - kLanes, 0));
+    return kWide ? block.column + lesser(strip * kLanes, block.columns - kLanes) : 0;
   }
-  int64_t useful_lanes() const { return kThin ? 1 : lesser(block.columns, kLanes); }
+  int64_t useful_lanes() const { return kThin ? 1 : kWide ? kLanes : width; }
+  // Rows that are reduced in order. Wide ones are each a stream to the prefetcher, which follows only so many.
+  int64_t leaf_rows() const { return kThin ? 64 * kLanes : kWide && width * sizeof(A) > 256 ? 16 : 64; }
 
   template <class T>
   C10_ALWAYS_INLINE V load(const T* data, const Spot& spot) const {
-    return spot.whole ? load_as<A>(data + spot.at) : load_before(data, spot.at, elements);
+    return kWide || spot.whole ? load_as<A>(data + spot.at) : load_before(data, spot.at, elements);
   }
 
   C10_ALWAYS_INLINE V row_numbers(const Spot& spot) const {
@@ -109,21 +113,20 @@ struct Item {
   C10_ALWAYS_INLINE void reduce(Strips& out, const Map& map) const {
     if (kThin && rows <= kLanes) {
       out[0] = masked<Op>(map({first, 0, 0}), rows);
-    } else if (!kThin && block.columns <= kLanes && rows <= kFewRows && first + kFewRows * width + kLanes <= elements) {
-      // Always as many rows, since the end of a loop this short is mispredicted.
+    } else if (few_rows_before(elements)) {
       const V count(static_cast<A>(rows)), identity(Op::template kIdentity<A>);
       V sum = identity;
       for (int row = 0; row < kFewRows; ++row) {
-        const V lanes = map({first + row * width + block.column, 0, row, true});
+        const V lanes = map({first + row * width, 0, row, true});
         sum = Op::combine(sum, where(V(static_cast<A>(row)) < count, lanes, identity));
       }
       out[0] = sum;
-    } else if (!kThin && block.columns <= kLanes && rows <= kLeafRows) {
+    } else if (kWidth == Width::kNarrow && rows <= leaf_rows()) {
       reduce_strips<Op, 1>(0, rows, 0, out.each, map);
-    } else if (rows <= kLeafRows) {
+    } else if (rows <= leaf_rows()) {
       leaf<Op>(0, rows, out.each, map);
     } else {
-      reduce_long<Op, V>(rows, kLeafRows, strips(), block.shared, out.each,
+      reduce_long<Op, V>(rows, leaf_rows(), strips(), block.shared, out.each,
                          [&](int64_t begin, int64_t end, V* to) { leaf<Op>(begin, end, to, map); });
     }
     if constexpr (kThin) out[0] = across_lanes<Op>(out[0]);
@@ -132,6 +135,12 @@ struct Item {
   // out = map(spot), for all rows.
   template <class T, class Map>
   C10_ALWAYS_INLINE void write(T* out, const Map& map) const {
+    if (kThin && rows <= kLanes && first + kLanes <= block_end) return store_as(out + first, map({first, 0, 0, true}));
+    if (few_rows_before(block_end)) {
+      for (int row = 0; row < kFewRows; ++row)
+        store_as(out + first + row * width, map({first + row * width, 0, row, true}));
+      return;
+    }
     if (!block.shared) return write_rows(out, 0, rows, block_end, map);
     in_parallel(rows, 1, [&](int64_t begin, int64_t end) { write_rows(out, begin, end, first + end * width, map); });
   }
@@ -149,15 +158,20 @@ struct Item {
   }
 
  private:
+  // Such an item is passed over as if it had kFewRows, since the end of a loop this short is mispredicted.
+  bool few_rows_before(int64_t end) const {
+    return kWidth == Width::kNarrow && rows <= kFewRows && first + kFewRows * width + kLanes <= end;
+  }
+
   template <class T>
   static C10_ALWAYS_INLINE V load_before(const T* data, int64_t at, int64_t end) {
-    return C10_LIKELY(at + kLanes <= end) ? load_as<A>(data + at) : load_part<A>(data + at, end - at);
+    return kWide || C10_LIKELY(at + kLanes <= end) ? load_as<A>(data + at) : load_part<A>(data + at, end - at);
   }
 
   // Lanes that run over are written too if they land before `end`: the rows that follow overwrite them.
   template <class T>
   static C10_ALWAYS_INLINE void store_before(T* data, int64_t at, int64_t end, const V& lanes) {
-    C10_LIKELY(at + kLanes <= end) ? store_as(data + at, lanes) : store_part(data + at, lanes, end - at);
+    kWide || C10_LIKELY(at + kLanes <= end) ? store_as(data + at, lanes) : store_part(data + at, lanes, end - at);
   }
 
   template <class Op>
@@ -172,7 +186,7 @@ struct Item {
     int64_t columns[kCount];
     for (int i = 0; i < kCount; ++i) {
       sums[i] = V(Op::template kIdentity<A>);
-      columns[i] = (kThin ? 0 : column(strip)) + i * kLanes;
+      columns[i] = kWide && i == kCount - 1 ? column(strip + i) : column(strip) + i * kLanes;
     }
     for (int64_t row = begin; row < end; row += kThin ? kCount * kLanes : 1) {
       const int64_t at = first + row * (kThin ? 1 : width);
@@ -195,13 +209,23 @@ struct Item {
       for (int64_t row = whole; row < end; row += kLanes)
         sum = Op::combine(sum, masked<Op>(map({first + row, 0, row}), end - row));
       *out = sum;
+    } else if constexpr (kWide) {
+      constexpr int kGroup = 256 / sizeof(V);
+      for (int64_t strip = 0, left; (left = self.strips() - strip) > 0;) {
+        if (left >= kGroup) {
+          self.reduce_strips<Op, kGroup>(begin, end, strip, out + strip, map);
+          strip += kGroup;
+        } else if (left == 3 || left > 4) {
+          self.reduce_strips<Op, 3>(begin, end, strip, out + strip, map);
+          strip += 3;
+        } else {
+          strip -= left == 1;  // a last strip on its own takes the one before along again
+          self.reduce_strips<Op, 2>(begin, end, strip, out + strip, map);
+          strip += 2;
+        }
+      }
     } else {
-      int64_t strip = 0;
-      for (; (strip + 8) * kLanes <= self.block.columns; strip += 8)
-        self.reduce_strips<Op, 8>(begin, end, strip, out + strip, map);
-      for (; (strip + 2) * kLanes <= self.block.columns; strip += 2)
-        self.reduce_strips<Op, 2>(begin, end, strip, out + strip, map);
-      for (; strip < self.strips(); ++strip) self.reduce_strips<Op, 1>(begin, end, strip, out + strip, map);
+      self.reduce_strips<Op, 1>(begin, end, 0, out, map);
     }
   }
 
@@ -210,7 +234,7 @@ struct Item {
     const Item self = *this;
     for (int64_t row = begin; row < end; row += kThin ? kLanes : 1) {
       const int64_t start = self.first + row * self.width;
-      const int64_t whole = kThin ? 0 : self.block.columns / kLanes;
+      const int64_t whole = kWide ? self.block.columns / kLanes : 0;
       for (int64_t strip = 0, at = start + self.block.column; strip < whole; ++strip, at += kLanes) {
         store_as(out + at, map({at, strip, row, true}));
       }
@@ -225,9 +249,9 @@ struct Item {
 template <class A, class Kernel>
 void for_each_item(const Batch& batch, int64_t cost, const Kernel& kernel) {
   const Offsets offsets = batch.offsets;
-  const auto run = [&](const Block& block, auto thin) {
-    const int64_t width = thin ? 1 : batch.width;
-    Item<A, decltype(thin)::value> item{
+  const auto run = [&](const Block& block, auto kind) {
+    const int64_t width = kind == Width::kThin ? 1 : batch.width;
+    Item<A, decltype(kind)::value> item{
         block, width, offsets.items, offsets.total * width, offsets[block.last] * width, 0, 0, 0};
     for (int64_t number = block.first; number < block.last; ++number) {
       item.number = number;
@@ -237,7 +261,9 @@ void for_each_item(const Batch& batch, int64_t cost, const Kernel& kernel) {
     }
   };
   for_each_block(offsets, batch.width, {kMaxRowBytes / sizeof(A), cost, true}, [&](const Block& block) {
-    batch.width == 1 ? run(block, std::true_type{}) : run(block, std::false_type{});
+    if (batch.width == 1) return run(block, std::integral_constant<Width, Width::kThin>{});
+    if (batch.width <= Vectorized<A>::size()) return run(block, std::integral_constant<Width, Width::kNarrow>{});
+    run(block, std::integral_constant<Width, Width::kWide>{});
   });
 }
 

@@ -53,6 +53,10 @@ C10_ALWAYS_INLINE void find_first(const I& item, const T* values, typename I::St
       A found[V::size()];
       rows[k].store(found);
       int64_t* out = indices + item.number * item.width + item.column(k);
+      if (begin == 0 && last_part && item.rows > 0) {  // the one part has every hit
+        for (int64_t i = 0; i < item.useful_lanes(); ++i) out[i] = static_cast<int32_t>(found[i]);
+        continue;
+      }
       for (int64_t i = 0; i < item.useful_lanes(); ++i) {
         const bool here = found[i] != kHighest<A>;
         if (here || last_part) out[i] = here ? begin + static_cast<int64_t>(found[i]) : -1;
