@@ -66,6 +66,14 @@ def test_the_gradient_of_picked_items(device, index, row):
     assert_same(torch.autograd.grad(picked, values, grad), torch.autograd.grad(expected, values, grad))
 
 
+@pytest.mark.parametrize("width", [1, 5, 32, 50])
+def test_threads_share_the_gradient_of_one_long_gather(width):
+    values = torch.randn(40_000, width, requires_grad=True)
+    index, grad = torch.randint(40_000, (50_000, width)), torch.randint(100, (50_000, width)).float()
+    ours = ops.gather(values, offsets_of([40_000]), index, offsets_of([50_000]))
+    assert_same(torch.autograd.grad(ours, values, grad), torch.autograd.grad(values.gather(0, index), values, grad))
+
+
 @given(batch=batches(lengths=nonempty.filter(len)), whole_rows=st.booleans())
 def test_gather_and_select(device, batch, whole_rows):
     values, offsets, items = batch(device)

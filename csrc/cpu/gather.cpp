@@ -74,58 +74,74 @@ bool gather_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
   });
 }
 
-// Adds the elements whose rows lie in [begin, end). The others go to spare places, since a branch would be
-// mispredicted.
+// The part of an item's output that one thread owns. It passes over the others' indices, so sums come in one order.
+struct Owned {
+  int64_t begin;
+  int64_t end;
+  int64_t left;
+  int64_t right;
+};
+
 template <class T, class Index>
-C10_NOINLINE bool scatter_run(const T* source, const Index* index, T* out, int64_t count, int64_t width, int64_t length,
-                              int64_t wrap, int64_t begin, int64_t end) {
+C10_NOINLINE bool scatter_elements(const T* source, const Index* index, T* out, int64_t count, int64_t width,
+                                   int64_t length, int64_t wrap, const Owned owned) {
   bool good = true;
   const auto each = [&](const auto& add) {
     for (int64_t at = 0; at < count; at += width) {
-      for (int64_t column = 0; column < width; ++column) {
+      for (int64_t column = owned.left; column < owned.right; ++column) {
         const int64_t row = index[at + column] + (index[at + column] < 0 ? wrap : 0);
         good &= within(row, length);
         add(row, column, source[at + column]);
       }
     }
   };
-  if (end - begin == length) {
+  if (owned.end - owned.begin == length) {
     each([=](int64_t row, int64_t column, T value) {
       if (C10_LIKELY(within(row, length))) out[row * width + column] += value;
     });
   } else {
-    T spare[16] = {};
+    T spare[16] = {};  // for the others' rows, since a branch would be mispredicted
     each([&](int64_t row, int64_t column, T value) {
-      const bool owned = (row >= begin) & (row < end);
-      T* const places[] = {spare + (column & 15), out + (row * owned) * width + column};
-      *places[owned] += value;
+      const bool mine = (row >= owned.begin) & (row < owned.end);
+      T* const places[] = {spare + (column & 15), out + (row * mine) * width + column};
+      *places[mine] += value;
     });
   }
   return good;
 }
 
-// Each part owns a range of the output's rows and passes over the others' indices, so sums come in one order.
 template <class T>
 bool scatter_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
   const Offsets& work = batch.offsets.total > any_lookup.offsets.total ? batch.offsets : any_lookup.offsets;
   return all_parts(work, batch.width, [&](const Block block, int64_t part, int64_t parts) {
     const Lookup lookup = any_lookup;
-    const int64_t width = batch.width;
+    constexpr int64_t kLine = 64 / sizeof(T);
+    const int64_t width = batch.width, lines = width / kLine;
     const T* source = static_cast<const T*>(batch.values);
     bool good = true;
     for (int64_t item = block.first; item < block.last; ++item) {
       T* __restrict out = static_cast<T*>(output) + batch.offsets[item] * width;
       const int64_t length = batch.offsets.length(item);
-      const int64_t begin = parts == 1 ? 0 : length * part / parts,
-                    end = parts == 1 ? length : length * (part + 1) / parts;
+      Owned owned{0, length, 0, width};
+      if (parts > 1 && lookup.per_element && lines >= parts) {
+        owned.left = lines * part / parts * kLine;
+        if (part + 1 < parts) owned.right = lines * (part + 1) / parts * kLine;
+      } else if (parts > 1) {
+        owned = {length * part / parts, length * (part + 1) / parts, 0, width};
+      }
+      const auto [begin, end, left, right] = owned;
       // A wide row is written when it is first hit, which spares a pass to clear it.
       std::vector<bool> written(!lookup.per_element && width >= 32 ? end - begin : 0);
-      if (written.empty()) std::fill(out + begin * width, out + end * width, T{});
+      if (right - left < width) {
+        for (int64_t row = 0; row < length; ++row) std::fill(out + row * width + left, out + row * width + right, T{});
+      } else if (written.empty()) {
+        std::fill(out + begin * width, out + end * width, T{});
+      }
       const int64_t first = lookup.offsets[item], stop = lookup.offsets[item + 1];
       if (lookup.per_element) {
         const int64_t at = first * width, wrap = lookup.bounds == Bounds::kWrapNegative ? length : 0;
         const auto run = [&](const auto* index) {
-          return scatter_run(source + at, index + at, out, (stop - first) * width, width, length, wrap, begin, end);
+          return scatter_elements(source + at, index + at, out, (stop - first) * width, width, length, wrap, owned);
         };
         good &= lookup.index.narrow ? run(static_cast<const int32_t*>(lookup.index.data))
                                     : run(static_cast<const int64_t*>(lookup.index.data));
