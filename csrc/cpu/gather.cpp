@@ -74,42 +74,55 @@ bool gather_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
   });
 }
 
-// The part of an item's output that one thread owns. It passes over the others' indices, so sums come in one order.
-struct Owned {
-  int64_t begin;
-  int64_t end;
-  int64_t left;
-  int64_t right;
-};
-
+// Clears the columns [left, right) of an item, and adds to them.
 template <class T, class Index>
-C10_NOINLINE bool scatter_elements(const T* source, const Index* index, T* out, int64_t count, int64_t width,
-                                   int64_t length, int64_t wrap, const Owned owned) {
+C10_NOINLINE bool scatter_columns(const T* source, const Index* index, T* __restrict out, int64_t count, int64_t width,
+                                  int64_t length, int64_t wrap, int64_t left, int64_t right) {
+  if (right - left == width) {
+    std::fill_n(out, length * width, T{});
+  } else {
+    for (int64_t row = 0; row < length; ++row) std::fill(out + row * width + left, out + row * width + right, T{});
+  }
   bool good = true;
-  const auto each = [&](const auto& add) {
-    for (int64_t at = 0; at < count; at += width) {
-      for (int64_t column = owned.left; column < owned.right; ++column) {
-        const int64_t row = index[at + column] + (index[at + column] < 0 ? wrap : 0);
-        good &= within(row, length);
-        add(row, column, source[at + column]);
+  for (int64_t at = 0; at < count; at += width) {
+    for (int64_t column = left; column < right; ++column) {
+      const int64_t row = index[at + column] + (index[at + column] < 0 ? wrap : 0);
+      if (C10_LIKELY(within(row, length))) {
+        out[row * width + column] += source[at + column];
+      } else {
+        good = false;
       }
     }
-  };
-  if (owned.end - owned.begin == length) {
-    each([=](int64_t row, int64_t column, T value) {
-      if (C10_LIKELY(within(row, length))) out[row * width + column] += value;
-    });
-  } else {
-    T spare[16] = {};  // for the others' rows, since a branch would be mispredicted
-    each([&](int64_t row, int64_t column, T value) {
-      const bool mine = (row >= owned.begin) & (row < owned.end);
-      T* const places[] = {spare + (column & 15), out + (row * mine) * width + column};
-      *places[mine] += value;
-    });
   }
   return good;
 }
 
+// Fills the rows [begin, end) of an item, and passes over the indices of its other rows.
+template <class T>
+C10_ALWAYS_INLINE bool scatter_rows(const T* source, const Lookup& lookup, T* __restrict out, int64_t item,
+                                    int64_t width, int64_t length, int64_t begin, int64_t end) {
+  // A wide row is written when it is first hit, which spares a pass to clear it.
+  std::vector<bool> written(width >= 32 ? end - begin : 0);
+  if (written.empty()) std::fill(out + begin * width, out + end * width, T{});
+  bool good = true;
+  for (int64_t i = lookup.offsets[item], stop = lookup.offsets[item + 1]; i < stop; ++i) {
+    const int64_t row = lookup.row(i, length);
+    good &= within(row, length);
+    if (row < begin || row >= end) continue;
+    if (!written.empty() && !written[row - begin]) {
+      written[row - begin] = true;
+      std::copy_n(source + i * width, width, out + row * width);
+      continue;
+    }
+    for (int64_t column = 0; column < width; ++column) out[row * width + column] += source[i * width + column];
+  }
+  for (size_t row = 0; row < written.size(); ++row) {
+    if (!written[row]) std::fill_n(out + (begin + row) * width, width, T{});
+  }
+  return good;
+}
+
+// Each part owns some rows of the output, or some cache lines of each row, so sums come in one order.
 template <class T>
 bool scatter_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
   const Offsets& work = batch.offsets.total > any_lookup.offsets.total ? batch.offsets : any_lookup.offsets;
@@ -117,49 +130,24 @@ bool scatter_typed(const Batch& batch, const Lookup& any_lookup, void* output) {
     const Lookup lookup = any_lookup;
     constexpr int64_t kLine = 64 / sizeof(T);
     const int64_t width = batch.width, lines = width / kLine;
+    const int64_t left = lines * part / parts * kLine,
+                  right = part + 1 == parts ? width : lines * (part + 1) / parts * kLine;
     const T* source = static_cast<const T*>(batch.values);
     bool good = true;
     for (int64_t item = block.first; item < block.last; ++item) {
-      T* __restrict out = static_cast<T*>(output) + batch.offsets[item] * width;
+      T* out = static_cast<T*>(output) + batch.offsets[item] * width;
       const int64_t length = batch.offsets.length(item);
-      Owned owned{0, length, 0, width};
-      if (parts > 1 && lookup.per_element && lines >= parts) {
-        owned.left = lines * part / parts * kLine;
-        if (part + 1 < parts) owned.right = lines * (part + 1) / parts * kLine;
-      } else if (parts > 1) {
-        owned = {length * part / parts, length * (part + 1) / parts, 0, width};
-      }
-      const auto [begin, end, left, right] = owned;
-      // A wide row is written when it is first hit, which spares a pass to clear it.
-      std::vector<bool> written(!lookup.per_element && width >= 32 ? end - begin : 0);
-      if (right - left < width) {
-        for (int64_t row = 0; row < length; ++row) std::fill(out + row * width + left, out + row * width + right, T{});
-      } else if (written.empty()) {
-        std::fill(out + begin * width, out + end * width, T{});
-      }
-      const int64_t first = lookup.offsets[item], stop = lookup.offsets[item + 1];
-      if (lookup.per_element) {
-        const int64_t at = first * width, wrap = lookup.bounds == Bounds::kWrapNegative ? length : 0;
+      if (!lookup.per_element) {
+        good &= scatter_rows(source, lookup, out, item, width, length, parts == 1 ? 0 : length * part / parts,
+                             parts == 1 ? length : length * (part + 1) / parts);
+      } else if (left < right) {
+        const int64_t at = lookup.offsets[item] * width, count = lookup.offsets.length(item) * width;
+        const int64_t wrap = lookup.bounds == Bounds::kWrapNegative ? length : 0;
         const auto run = [&](const auto* index) {
-          return scatter_elements(source + at, index + at, out, (stop - first) * width, width, length, wrap, owned);
+          return scatter_columns(source + at, index + at, out, count, width, length, wrap, left, right);
         };
         good &= lookup.index.narrow ? run(static_cast<const int32_t*>(lookup.index.data))
                                     : run(static_cast<const int64_t*>(lookup.index.data));
-        continue;
-      }
-      for (int64_t i = first; i < stop; ++i) {
-        const int64_t row = lookup.row(i, length);
-        good &= within(row, length);
-        if (row < begin || row >= end) continue;
-        if (!written.empty() && !written[row - begin]) {
-          written[row - begin] = true;
-          std::copy_n(source + i * width, width, out + row * width);
-          continue;
-        }
-        for (int64_t column = 0; column < width; ++column) out[row * width + column] += source[i * width + column];
-      }
-      for (size_t row = 0; row < written.size(); ++row) {
-        if (!written[row]) std::fill_n(out + (begin + row) * width, width, T{});
       }
     }
     return good || lookup.bounds == Bounds::kSkip;
