@@ -12,7 +12,9 @@ struct Matrix {
   int64_t column_stride;
 
   const T& operator()(int64_t row, int64_t column) const { return data[row * row_stride + column * column_stride]; }
-  Matrix from(int64_t row, int64_t column) const { return {&(*this)(row, column), row_stride, column_stride}; }
+  Matrix from(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
+  }
   Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
