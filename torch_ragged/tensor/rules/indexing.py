@@ -14,6 +14,9 @@ from ..registry import Function, rule, unsupported
 from ..type import RaggedTensor
 from .shape import unsqueeze
 
+# Older losses refuse to compile unless they know that two data-dependent sizes are equal.
+_NEEDS_EQUAL_SIZES = torch.__version__ < "2.13"
+
 
 def is_everything(key: Any) -> bool:
     return isinstance(key, slice) and key.start is None and key.stop is None and key.step is None
@@ -52,9 +55,12 @@ def _take_items(x: RaggedTensor, key: Any) -> Tensor:
 
 def _take_rows(x: RaggedTensor, key: Any) -> Tensor:
     if isinstance(key, slice):
-        return from_rows(
-            x, *ops.slice(rows_of(x), x._offsets, key.start, key.stop, 1 if key.step is None else key.step)
-        )
+        rows, offsets = ops.slice(rows_of(x), x._offsets, key.start, key.stop, 1 if key.step is None else key.step)
+        if _NEEDS_EQUAL_SIZES and key.step is None and is_compiling():
+            from .. import _in_graph
+
+            rows = _in_graph.equate_trimmed(rows, x._offsets, key.start, key.stop)
+        return from_rows(x, rows, offsets)
     if not isinstance(key, Tensor):
         return ops.select(rows_of(x), x._offsets, key)
     key = key.to(x.device)
