@@ -266,6 +266,22 @@ def test_other_modules_on_channels(real_device, module):
     check_on_channels(module.to(real_device).double(), [3, 10, 7], real_device, list(module.parameters()))
 
 
+@pytest.mark.parametrize(
+    "module",
+    [nn.AvgPool1d(2), nn.MaxPool1d(3, 2, 1), nn.AdaptiveAvgPool1d(4), nn.AdaptiveMaxPool1d(2), nn.LPPool1d(2, 3)],
+)
+def test_pooling_along_a_dense_dim(real_device, module):
+    items = [leaf(n, 6, device=real_device) for n in (3, 1, 4)]
+    assert_same_training(module(nested.as_nested_tensor(items)), [module(item) for item in items], items)
+    no_rows = nested.nested_tensor([torch.zeros(0, 6)] * 2, device=real_device)
+    assert module(no_rows).shape == (2, 0, module(items[0]).shape[1])
+
+
+def test_pooling_along_a_dense_dim_gives_indices():
+    x = nested.nested_tensor([[[1.0, 5.0, 7.0, 2.0]], [[4.0, 3.0, 0.0, 6.0]] * 2])
+    assert nn.MaxPool1d(2, return_indices=True)(x)[1].tolist() == [[[1, 2]], [[0, 3]] * 2]
+
+
 def test_pooling_at_the_edges_of_arithmetic():
     large = nested.nested_tensor([torch.full((1, 100), 1000.0).half()], jagged_dim=2)
     assert F.avg_pool1d(large, 100, ceil_mode=True).tolist() == [[[1000]]]

@@ -1,5 +1,6 @@
 """Convolution and pooling on (B, C, T). The items stand in one row, just far enough apart for no window to see two."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor
 from ... import ops
 from ...ops._common import ragged
 from ..checks import depends_on_data, expected, known, larger, require_all, total_of
-from ..layout import from_rows, listed, max_length, offsets_from, rows_of
+from ..layout import each, from_rows, like, listed, max_length, offsets_from, rows_of
 from ..registry import Function, rule, unsupported
 from ..type import RaggedTensor
 
@@ -140,7 +141,20 @@ def _pooling_window(func: Function, size: Any, stride: Any, padding: Any, dilati
     return _Window(dilation * (size - 1) + 1, stride, dilation, padding, padding, ceil)
 
 
+def _or_within_rows(pool: Callable[..., Any]) -> Callable[..., Any]:
+    """On (B, T, D) the pooled dim is dense, and each row is pooled as a channel."""
+
+    @functools.wraps(pool)
+    def either(func: Function, input: RaggedTensor, *args: Any, **kwargs: Any) -> Any:
+        if input.dim() != 3 or input._dim != 1:
+            return pool(func, input, *args, **kwargs)
+        return each(func(rows_of(input)[:, None], *args, **kwargs), lambda part: like(input, part[:, 0]))
+
+    return either
+
+
 @rule("max_pool1d max_pool1d_with_indices")
+@_or_within_rows
 def max_pool1d(
     func: Function,
     input: RaggedTensor,
@@ -174,6 +188,7 @@ def max_pool1d(
 
 
 @rule("avg_pool1d")
+@_or_within_rows
 def avg_pool1d(
     func: Function,
     input: RaggedTensor,
@@ -205,6 +220,7 @@ def avg_pool1d(
 
 
 @rule("adaptive_avg_pool1d adaptive_max_pool1d adaptive_max_pool1d_with_indices")
+@_or_within_rows
 def adaptive_pool1d(func: Function, input: RaggedTensor, output_size: Any, return_indices: bool = False) -> Any:
     """The result is dense."""
     rows, offsets, bins = _checked_rows(func, input), input._offsets, _one(func, "output_size", output_size, 1)
@@ -224,6 +240,7 @@ def adaptive_pool1d(func: Function, input: RaggedTensor, output_size: Any, retur
 
 
 @rule("lp_pool1d")
+@_or_within_rows
 def lp_pool1d(
     func: Function, input: RaggedTensor, norm_type: float, kernel_size: int, stride: Any = None, ceil_mode: bool = False
 ) -> RaggedTensor:
