@@ -94,6 +94,11 @@ def run_python(code, **environment):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=600, env=environment)
 
 
+def padded_size(x, dim):
+    """For a dense operand, which is cut to each item."""
+    return getattr(x, "padded_shape", x.shape)[dim]
+
+
 def unpacked(result):
     """Its tensors in a flat list, with a batch as its items."""
     if isinstance(result, list | tuple):

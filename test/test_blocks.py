@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from hypothesis import given
 from hypothesis import strategies as st
-from support import WIDTHS, assert_same, assert_same_training, check_gradients, leaf, make
+from support import WIDTHS, assert_same, assert_same_training, check_gradients, leaf, make, padded_size
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_ragged as nested
@@ -52,10 +52,10 @@ def test_to_padded_and_back(device, form, dtype, layout, extra, data):
     parts = [part.permute(order) for part in parts]
     assert x.shape == (len(parts), *map(max, zip(*[part.shape for part in parts], strict=True)))
     assert_same(list(x.unbind()), parts)
-    size = [n + extra for n in x.shape]
+    size = [n + extra for n in x.padded_shape]
     assert_same(x.to_padded_tensor(7, size), padded_each(parts, size, 7))
-    mask = x.padding_mask().view([n if d in (0, *x.ragged_dim) else 1 for d, n in enumerate(x.shape)])
-    assert_same(mask.expand(x.shape), x.to_padded_tensor(0) == 0)
+    mask = x.padding_mask().view([n if d in (0, *x.ragged_dim) else 1 for d, n in enumerate(x.padded_shape)])
+    assert_same(mask.expand(x.padded_shape), x.to_padded_tensor(0) == 0)
     back = nested.nested_tensor_from_padded(x.to_padded_tensor(7), x.lengths(), x.ragged_dim)
     assert back.shape == x.shape and torch.equal(back, x)
 
@@ -118,9 +118,9 @@ CHANNELS, TABLE, EACH = torch.randn(3, 1, 1).double(), torch.randn(4, 5).double(
 ALIKE = {
     "arithmetic": lambda x: (x * 2 - x.exp()) / (x.abs() + 1),
     "per channel": lambda x: (x - CHANNELS.to(x.device)) / 2,
-    "table": lambda x: x + TABLE.to(x.device)[: x.shape[2], : x.shape[3]],
-    "one dim of it": lambda x: x * EACH.to(x.device)[: x.shape[3]],
-    "mask": lambda x: x.masked_fill(TABLE.to(x.device)[: x.shape[2], : x.shape[3]] > 0, 2),
+    "table": lambda x: x + TABLE.to(x.device)[: padded_size(x, 2), : padded_size(x, 3)],
+    "one dim of it": lambda x: x * EACH.to(x.device)[: padded_size(x, 3)],
+    "mask": lambda x: x.masked_fill(TABLE.to(x.device)[: padded_size(x, 2), : padded_size(x, 3)] > 0, 2),
     "where": lambda x: torch.where(x > 0, x, 0.5),
     "in place": lambda x: x.clone().mul_(x).add_(1),
     "to": lambda x: x.float().double(),
@@ -140,9 +140,19 @@ ALIKE = {
     "centred": lambda x: x - x.sum((2, 3), keepdim=True) - x.mean(-1, keepdim=True) + x.sum(2, keepdim=True),
     "softmax": lambda x: x.softmax(-1) + x.log_softmax(2) + F.softmax(x, 1),
     "dense dims": lambda x: x[:, 1] + x[:, :2].unsqueeze(1)[:, 0, 0],
+    "cumsum": lambda x: x.cumsum(2) + x.cumsum(3) + x.flip(2, 3) + x.roll(1, 2),
+    "crop": lambda x: x[:, :, 1:, ::2],
+    "column": lambda x: x[..., -1],
+    "cat": lambda x: (torch.cat([x, x.sin()], 1), torch.cat([x, x.sin()], 2), torch.cat([x, x[..., 1:]], 3)),
+    "pad": lambda x: F.pad(x, (1, 2, 0, 1), value=0.5),
+    "linear on channels": lambda x: F.linear(x.permute(0, 2, 3, 1), TABLE.to(x.device)[:, :3]),
+    "layer_norm on channels": lambda x: F.layer_norm(x.permute(0, 2, 3, 1), (3,)),
+    "mse": lambda x: F.mse_loss(x, x.mT.sin().mT, reduction="none"),
+    "triangle": lambda x: x.tril(1) + x.triu(-1),
+    "there and back": lambda x: x.flatten(2).mT.reshape(len(x), x.size(2), x.size(3), 3),
     "gram": lambda x: x @ x.mT,
     "products": lambda x: x.mT @ (x @ x.mT),
-    "dense operands": lambda x: (x @ TABLE.to(x.device).T[: x.shape[3], :2], TABLE.to(x.device)[:2, : x.shape[2]] @ x),
+    "dense operands": lambda x: (x @ TABLE.to(x.device).T[: padded_size(x, 3), :2], TABLE.to(x.device)[:2, : padded_size(x, 2)] @ x),
 }
 
 
@@ -195,7 +205,7 @@ def test_indexing_and_joining_on_the_batch(real_device):
 
 def by_hand(q, k, v, dropout=0.0):
     scores = q @ k.transpose(-2, -1) / math.sqrt(q.shape[-1])
-    future = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).triu(1)
+    future = torch.ones(padded_size(q, -2), padded_size(k, -2), dtype=torch.bool, device=q.device).triu(1)
     return F.dropout(scores.masked_fill(future, -math.inf).softmax(-1), dropout) @ v
 
 
@@ -261,11 +271,7 @@ RaggedTensor([
 @pytest.mark.parametrize(
     ("call", "name"),
     [
-        (lambda x: x.cumsum(2), "cumsum"),
-        (lambda x: x.view(-1), "view"),
-        (lambda x: F.conv2d(x, torch.ones(1, 3, 1, 1).double()), "conv2d"),
-        (lambda x: x[:, :, 0], "indexing"),
-        (lambda x: torch.cat([x, x], 1), "cat"),
+        (lambda x: x.det(), "det"),
         (lambda x: x.flatten(0, 2), "flatten"),
         (lambda x: x.sum((0, 2)), "sum"),
         (lambda x: x.positions(), "positions"),
@@ -277,7 +283,7 @@ def test_the_rest_raises_by_name(call, name):
 
 
 def test_unequal_sizes_do_not_combine():
-    with pytest.raises(RuntimeError, match="item 0 has 3 x 2 rows in one and 2 x 3"):
+    with pytest.raises(RuntimeError, match="item 0 has . rows in one and ."):
         nested.nested_tensor(images()) + nested.nested_tensor(images()).mT
 
 

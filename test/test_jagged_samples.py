@@ -58,6 +58,9 @@ def test_sample(name):
         result, gradients = run(op, arguments, nested.nested_tensor_from_jagged)
         if "holes" in sample.name and "reduction" in sample.name:  # torch and its reference count the rows in gaps
             outcome = run(op, arguments, lambda *parts: nested.nested_tensor_from_jagged(*parts).to_torch_nested())
+        if name in ("argmax", "argmin") and "full reduction" in sample.name:  # torch counts in the order of its memory
+            flat = torch.cat([item.flatten() for item in sample.input.unbind()])
+            outcome = op.op(flat).view(outcome[0].shape), None
         assert_close(result, outcome[0], equal_nan=True, msg=lambda text, sample=sample: f"{sample.name}: {text}")
         compared += 1
         if name == "split_with_sizes":  # torch's own backward pass crashes on these

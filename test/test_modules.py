@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support import assert_same, assert_same_training, leaf
+from support import assert_same, assert_same_training, leaf, padded_size
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
@@ -39,7 +39,7 @@ def test_scaled_dot_product_attention(real_device, row, kind):
     mask = {"mask": torch.rand(5, 4, device=real_device) < 0.6, "bias": leaf(5, 4, device=real_device)}.get(kind)
 
     def attend(q, k, v):
-        cut = None if mask is None else mask[: q.shape[1], : k.shape[1]]
+        cut = None if mask is None else mask[: padded_size(q, 1), : padded_size(k, 1)]
         return sdpa(*[x.movedim(1, -2) for x in (q, k, v)], cut, is_causal=kind == "causal").movedim(-2, 1)
 
     join_q, join_k = (torch.stack if kind == name else batch for name in ("dense query", "dense keys"))
@@ -63,9 +63,10 @@ def test_masks_that_are_not_plain_tensors():
     for bias in (causal_upper_left(7, 7), causal_lower_right(7, 7)):
         assert torch.equal(sdpa(x, x, x, bias), sdpa(x, x, x, is_causal=True))
     assert torch.equal(sdpa(x, x, x, (x @ x.mT) * 0), sdpa(x, x, x))
-    for call in (lambda: sdpa(shorter, x, x, causal_lower_right(7, 7)), lambda: sdpa(x, x, x, shorter.mT[:, :1])):
-        with pytest.raises(RuntimeError, match="item 0 has 4 rows in one and 5"):
-            call()
+    with pytest.raises(RuntimeError, match="item 0 has 5 rows in one and 4"):
+        sdpa(x, x, x, shorter.mT[:, :1])
+    each = alone(lambda q, k: sdpa(q, k, k, causal_lower_right(q.shape[1], k.shape[1])), shorter.unbind(), x.unbind())
+    assert_close(list(sdpa(shorter, x, x, causal_lower_right(7, 7)).unbind()), each)
 
 
 def test_attention_follows_autocast():
@@ -91,9 +92,8 @@ def test_multihead_attention(real_device, options, weights, training):
     each = [module(a[None], b[None], b[None], **settings) for a, b in zip(q, k, strict=True)]
     shown = None
     if weights != "none":
-        size = actual[1].shape[-2:]
-        shown = torch.cat([F.pad(w, (0, size[1] - w.shape[-1], 0, size[0] - w.shape[-2])) for _, w in each])
-        assert size == (5, max(w.shape[-1] for _, w in each))
+        shown = [w[0] for _, w in each]
+        assert actual[1].shape[-2:] == (5, max(w.shape[-1] for w in shown))
     assert_same_training(actual, ([out[0] for out, _ in each], shown), [*q, *k, *module.parameters()])
 
 
@@ -105,12 +105,15 @@ def test_multihead_attention_with_masks_and_a_dense_query(real_device, need_weig
     hidden = x.padding_mask() | (torch.arange(4, device=real_device) == 1)
     hidden = torch.zeros(3, 4, device=real_device).double().masked_fill(hidden, -math.inf)
     results = [module(query, y, y, hidden, need_weights, bias) for y in (x, x.to_padded_tensor(0))]
+    if need_weights:
+        results[0] = results[0][0], results[0][1].to_padded_tensor(0)
     assert_same_training(*results, [query, bias, *keys, *module.parameters()])
 
 
 def test_attention_weights_are_the_ones_that_dropout_left():
     module, x = nn.MultiheadAttention(4, 1, 0.5, bias=False, batch_first=True), batch(items([3, 9], 4)).float()
     out, weights = module(x, x, x)
+    weights = weights.to_padded_tensor(0)
     values = F.linear(x.to_padded_tensor(0), module.in_proj_weight[8:])
     assert_close(out.to_padded_tensor(0), module.out_proj(weights @ values))
     assert (weights[1] == 0).any()
@@ -129,7 +132,7 @@ def test_transformer(real_device, training, options, masks):
 
     def run(source, target, **settings):
         if not nested.is_nested(target) or masks == "all":
-            settings["tgt_mask"] = module.generate_square_subsequent_mask(target.shape[1], real_device, torch.float64)
+            settings["tgt_mask"] = module.generate_square_subsequent_mask(padded_size(target, 1), real_device, torch.float64)
         if options:
             return module(source, target, **settings)
         return module(source.transpose(0, 1), target.transpose(0, 1), **settings).transpose(0, 1)
@@ -158,8 +161,13 @@ def test_a_time_first_batch():
     assert_same_training(
         (y * table + y).permute(1, 2, 0), [(p * table[: len(p), 0] + p).T for p in parts], [*parts, table]
     )
-    for call in (lambda: y[0], lambda: y.sum(0), lambda: y + x, lambda: x + y, lambda: y.tolist(), lambda: y.view(-1)):
-        with pytest.raises((NotImplementedError, RuntimeError), match=r"batch as dim 1|do not combine"):
+    assert_same_training(
+        [y.sum(0), y[1:].softmax(0).transpose(0, 1), y[:, 2], torch.cat([y, y]).cumsum(0).transpose(0, 1)],
+        [x.sum(1), x[:, 1:].softmax(1), parts[2], torch.cat([x, x], 1).cumsum(1)],
+        parts,
+    )
+    for call in (lambda: y + x, lambda: x + y, lambda: y.tolist(), lambda: y.view(-1)):
+        with pytest.raises((NotImplementedError, RuntimeError), match=r"the batch|do not combine"):
             call()
 
 
@@ -217,7 +225,7 @@ def check_on_channels(function, lengths, device, parameters=()):
         rows = [y for y, n in zip(result.unbind(), lengths, strict=True) if n or y.shape[1]]
         expected = [(y[k] if isinstance(actual, tuple) else y)[0] for y in each]
         assert_same_training(rows, expected, [*parts, *parameters])
-        assert result.shape[2] == max(y.shape[1] for y in expected)
+        assert padded_size(result, 2) == max(y.shape[1] for y in expected)
 
 
 window_lengths = st.lists(st.sampled_from([0, 2, 7, 8, 9, 10, 21]), min_size=1, max_size=4).filter(any)
@@ -326,7 +334,7 @@ class GPT(nn.Module):
         self.qkv, self.head = nn.Linear(8, 24), nn.Linear(8, 11)
 
     def forward(self, ids):
-        places = torch.arange(ids.shape[1], device=ids.device)
+        places = torch.arange(ids.padded_shape[1], device=ids.device)
         x = self.tokens(ids) if self.rotary else self.tokens(ids) + self.places(places)
         batch, length, width = x.shape
         q, k, v = (y.view(batch, length, 2, 4).transpose(1, 2) for y in self.qkv(self.norm(x)).chunk(3, -1))

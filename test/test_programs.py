@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same_training, leaf
+from support import assert_same_training, leaf, padded_size
 
 import torch_ragged as nested
 
@@ -51,7 +51,7 @@ STEPS = {
     "where": lambda x: torch.where(x > 0.1, x, x.cos()),
     "linear": lambda x: F.linear(x, MATRIX.to(x.device)),
     "layer_norm": lambda x: F.layer_norm(x, (WIDTH,), eps=0.1),
-    "table": lambda x: x + TABLE.to(x.device)[: x.shape[1]],
+    "table": lambda x: x + TABLE.to(x.device)[: padded_size(x, 1)],
     "centre": lambda x: x - x.sum(1, keepdim=True) / 7,
     "softmax": lambda x: x.softmax(1),
     "log_softmax transposed": lambda x: x.transpose(1, 2).log_softmax(-1).transpose(1, 2),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import leaf
+from support import leaf, padded_size
 from torch.testing import assert_close
 
 import torch_ragged as nested
@@ -38,8 +38,8 @@ ALL = slice(None)
 CASES = {
     "arithmetic": lambda x, y, u: (2 - x) * y / (1 + y**2) + (-x).abs() % 0.7,
     "dense per item": lambda x, y, u: u * x + u[..., :1],
-    "dense per position": lambda x, y, u: x * torch.arange(x.size(1), device=x.device)[:, None],
-    "dense padded": lambda x, y, u: x + u * torch.arange(x.size(1), device=x.device)[:, None],
+    "dense per position": lambda x, y, u: x * torch.arange(padded_size(x, 1), device=x.device)[:, None],
+    "dense padded": lambda x, y, u: x + u * torch.arange(padded_size(x, 1), device=x.device)[:, None],
     "where": lambda x, y, u: torch.where((x > 0) & ~(y > 1), x, u).masked_fill(y < -1, 3.0),
     "keywords": lambda x, y, u: torch.clamp(input=x, min=y).add(other=u, alpha=2),
     "activations": lambda x, y, u: F.gelu(x) + F.silu(y) + F.relu(x * 1, inplace=True) + F.leaky_relu(y, 0.3),
@@ -263,8 +263,7 @@ def test_the_larger_padded_length_wins(device):
     ("name", "function"),
     [
         ("fft_fft", lambda x: torch.fft.fft(x)),
-        ("tril", lambda x: x.tril()),
-        ("transpose", lambda x: x.transpose(0, 2)),
+        ("det", lambda x: x.det()),
         ("sum", lambda x: x.sum(0)),
         ("softmax", lambda x: x.softmax(0)),
         ("linear", lambda x: F.linear(x.mT, torch.ones(2, 7))),

@@ -155,13 +155,12 @@ def test_a_changed_saved_tensor_raises(real_device):
             loss.backward()
 
 
-def test_a_change_that_the_wrapper_cannot_see_is_right_or_raises(real_device):
+def test_a_change_through_a_dense_view_reaches_a_custom_function(real_device):
     x = batch_of(real_device, requires_grad=True)
     y = x * 2
     y.values().mul_(3)
     assert torch.autograd.grad(y.sum(), x, retain_graph=True)[0].values().unique().tolist() == [6]
-    with pytest.raises(RuntimeError, match="changed in place through a dense view"):
-        Triple.apply(y, "new").sum().backward()
+    assert torch.autograd.grad(Triple.apply(y, "new").sum(), x)[0].values().unique().tolist() == [30]
 
 
 def test_nothing_is_kept_alive(real_device):
@@ -211,7 +210,7 @@ class Model(torch.nn.Module):
         )
 
     def forward(self, ids):
-        x = self.words(ids) + self.places(torch.arange(ids.size(1), device=ids.device))
+        x = self.words(ids) + self.places(torch.arange(ids.padded_shape[1], device=ids.device))
         x = F.layer_norm(x + (x.sum(-1, keepdim=True).softmax(1) * x).sum(1, keepdim=True), (8,))
         logits = self.head(F.gelu(x))
         return logits, F.cross_entropy(logits[:, :-1].reshape(-1, 20), ids[:, 1:].reshape(-1))

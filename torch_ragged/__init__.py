@@ -1,6 +1,7 @@
 """Fast PyTorch operators for batches whose items differ in length."""
 
 from . import data, distributed, ops, rnn
+from .mapping import per_item
 from .ops import sparse_mul, sparse_zero_
 from .tensor import (
     RaggedTensor,
@@ -32,6 +33,7 @@ __all__ = [
     "nested_tensor_from_jagged",
     "nested_tensor_from_padded",
     "ops",
+    "per_item",
     "rnn",
     "sparse_mul",
     "sparse_zero_",

@@ -5,26 +5,34 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree
 
 # Inside a rule, calls on a RaggedTensor must not come back to the rules.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+# Our own bookkeeping must not be seen by the mode of per_item either.
+without_modes = torch._C.DisableTorchFunction
 # A backward pass started by a rule runs users' code, which needs the rules again.
 with_rules = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
 # The compiler looks into F.pad, and so reaches a RaggedTensor by this function.
 builtin_pad = torch._C._nn.pad
 # nn.TransformerEncoder calls it on its input.
 mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
-# torch.func would unwrap a subclass that has a history of its own.
-in_func_transform = torch._C._are_functorch_transforms_active
 # A check of data that the compiler keeps, and that does not wait for a GPU.
 assert_async = torch._assert_async
 # Tells the compiler a fact about a size that depends on data.
 assume = torch._check
+# torch.jit.trace would not see into a batch, and would keep it as a constant.
+jit_tracing_state = torch._C._get_tracing_state
+# The number of the running backward pass, or -1.
+backward_pass_id = torch._C._current_graph_task_id
+# They know every container that libraries have registered, such as transformers' outputs.
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 # nn.DataParallel copies a module by this method, which would leave a replaced forward bound to the original.
 REPLICATE = "_replicate_for_data_parallel"
 # The compiler treats these dims of an input as dynamic, without a mark on each tensor.
 DYNAMIC_DIMS = "_dynamo_weak_dynamic_indices"
-
+# What a module holds, which a wrapper shares to have the same parameters under the same names.
+MODULE_CONTENTS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
 _get_mode, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
 
@@ -34,51 +42,79 @@ def is_compiling() -> bool:
     return is_dynamo_compiling() or _get_mode(_FAKE) is not None
 
 
+def in_custom_forward() -> bool:
+    """Whether the forward of a custom Function is running. Unlike no_grad, it turns off forward-mode gradients too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def view_base(tensor: Tensor) -> Tensor:
     """The tensor whose history an in-place change to ``tensor`` rewrites."""
     base = tensor._base
     return tensor if base is None else base
 
 
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    """Views of inference tensors have no base."""
+    return torch._C._is_alias_of(a, b) if a.is_inference() else view_base(a) is view_base(b)
+
+
+def memory_id(tensor: Tensor) -> int:
+    """The same for all tensors on one storage, even an empty or a fake one."""
+    return torch._C._storage_id(tensor)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """Counts the in-place changes to a tensor and its views. An inference tensor does not count them."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+def saved_tensor_hooks() -> Any:
+    """The pair by which checkpointing runs its second forward pass, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def takes_ragged_gradient(node: Any, slot: int) -> bool:
+    """Whether this input of an autograd node is the gradient of a RaggedTensor."""
+    return node._input_metadata[slot].is_nested_tensor
+
+
 def excuse_hidden_sizes() -> None:
-    """The compiler's front end runs some rules whole, and would insist that each new size shows in the result."""
+    """The compiler's front end runs each rule whole, and would insist that each new size shows in the result."""
     mode = torch._guards.detect_fake_mode()
     if mode is not None and mode.shape_env is not None:
         mode.shape_env.ignorable_fresh_unbacked_symbols.extend(mode.shape_env.pending_fresh_unbacked_symbols)
 
 
-def hide_static_shape(subclass: type) -> None:
-    """Where the compiler's front end knows a whole shape, it takes the product for numel() without asking."""
-    from torch._dynamo.variables import TensorVariable
-
-    variable: Any = TensorVariable
-    specialize = variable.specialize
-
-    def without_shape(value: Tensor) -> dict[str, Any]:
-        facts = specialize(value)
-        if isinstance(value, subclass):
-            facts.pop("_size", None)
-        return facts
-
-    variable.specialize = staticmethod(without_shape)
-
-
-def show_rules_to_modules(subclass: type) -> None:
-    """The front end denies that a tensor made in the graph has rules, so nn.Transformer would take its fast path."""
+def traced_line() -> tuple[str, str]:
+    """While the compiler's front end traces us: the module whose code called us, and the user's file and line."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch._dynamo.variables import torch as handlers
 
-    module: Any = handlers
-    has_rules = module.has_torch_function
-
-    def also_in_graph(variable: Any) -> bool:
-        caller = InstructionTranslator.current_tx().output.current_tx.f_globals.get("__name__", "")
-        asked = caller.startswith("torch.nn.modules.") and variable.is_realized() and variable.is_tensor()
-        return has_rules(variable) or (asked and issubclass(variable.python_type(), subclass))
-
-    module.has_torch_function = also_in_graph
+    frames = []
+    frame: Any = InstructionTranslator.current_tx().output.current_tx
+    while frame is not None:
+        frames.append((frame.f_globals.get("__name__", ""), f"{frame.f_code.co_filename}:{frame.lineno}"))
+        frame = getattr(frame, "parent", None)
+    outside = [(module, line) for module, line in frames if not module.startswith("torch_ragged.")] or frames
+    return outside[0][0], next((line for module, line in outside if not module.startswith("torch.")), outside[0][1])
 
 
 def jagged_dim_of(tensor: Any) -> int:
     """torch's jagged tensors have no public way to ask."""
     return tensor._ragged_idx
+
+
+def run_eagerly(function: Any) -> Any:
+    """After a graph break, the compiler would try ``function`` and all that it calls as graphs of their own."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Sparse tensors have no storage, nor have those of torch.func."""
+    return torch._C._has_storage(tensor)

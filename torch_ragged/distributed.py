@@ -54,7 +54,7 @@ def all_to_all(batch: RaggedTensor, counts: Sequence[int], group: Any = None) ->
 
 
 def _header(batch: Any, counts: list[int] | None, ranks: int) -> _Header:
-    if not isinstance(batch, RaggedTensor) or not isinstance(batch.ragged_dim, int) or batch.ragged_dim == 0:
+    if not isinstance(batch, RaggedTensor) or not isinstance(batch.ragged_dim, int) or batch._structure.batch_dim != 0:
         return _Header("batch must be a RaggedTensor with the batch first and one ragged dim")
     dim, items = batch.ragged_dim, batch.shape[0]
     form = batch.dtype, dim, (*batch.shape[1:dim], *batch.shape[dim + 1 :])

@@ -241,7 +241,7 @@ def _padded(x: RaggedTensor, kept: Tensor) -> Tensor:
 
 def _base_on_ragged(model: Any, forward: Callable[..., Any], given: Arguments) -> Any:
     batch, real = given["position_ids"], given.get("attention_mask")
-    rows = _Rows(batch.offsets(), batch.shape[1], batch.offsets(), None)
+    rows = _Rows(batch.offsets(), batch.padded_shape[1], batch.offsets(), None)
     if batch.numel() == 0:
         raise ValueError("The batch has no real tokens.")
     if real is not None and not real.all():

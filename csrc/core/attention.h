@@ -19,15 +19,23 @@ struct Heads {
   }
 };
 
-// A tensor that broadcasts to (items, heads, queries, keys). A dim of size 1 has stride 0.
+// A tensor that broadcasts to (items, heads, queries, keys). A dim of size 1 has stride 0. In blocks, it is
+// (1, heads, 1, pairs) instead, and the last dim holds each item's matrix in turn.
 struct Pairs {
   void* data;  // null if there is none
   bool is_bool;
   int64_t sizes[4];
   int64_t strides[4];
+  Offsets blocks;  // where each matrix starts
+  Offsets keys;
 
+  RAGGED_INLINE bool in_blocks() const { return blocks.starts.data != nullptr; }
+
+  // A GPU checks sizes while it already uses them, so the place is kept inside the tensor.
   RAGGED_INLINE int64_t place(int64_t item, int64_t head, int64_t query, int64_t key) const {
-    return item * strides[0] + head * strides[1] + query * strides[2] + key * strides[3];
+    if (in_blocks()) key += blocks[item] + query * keys.length(item);
+    return item * strides[0] + head * strides[1] + lesser(query, sizes[2] - 1) * strides[2] +
+           lesser(key, sizes[3] - 1) * strides[3];
   }
 };
 

@@ -43,7 +43,7 @@ struct Query {
   RAGGED_DEVICE T score(int64_t j) const {
     const T product = dot(row_of(a.query), row_of(a.key, j), a.width) * static_cast<T>(a.scale);
     if (!a.mask.data) return product;
-    const int64_t at = a.mask.place(item, head, lesser(i, a.mask.sizes[2] - 1), lesser(j, a.mask.sizes[3] - 1));
+    const int64_t at = a.mask.place(item, head, i, j);
     if (a.mask.is_bool) return static_cast<const uint8_t*>(a.mask.data)[at] ? product : -INFINITY;
     return product + static_cast<const T*>(a.mask.data)[at];
   }
@@ -108,6 +108,12 @@ void mask_backward(const Attention& a, const AttentionGrads& grads) {
     for (int64_t d = 3, rest = element; d >= 0; rest /= grads.mask.sizes[d--]) {
       from[d] = rest % grads.mask.sizes[d];
       to[d] = grads.mask.sizes[d] == 1 ? INT64_MAX : from[d] + 1;
+    }
+    if (grads.mask.in_blocks()) {
+      const int64_t item = grads.mask.blocks.find(from[3]), pair = from[3] - grads.mask.blocks[item];
+      const int64_t keys = greater(a.keys.length(item), 1);
+      from[0] = item, from[2] = greater(pair, 0) / keys, from[3] = greater(pair, 0) % keys;
+      to[0] = from[0] + 1, to[2] = from[2] + 1, to[3] = from[3] + 1;
     }
     double sum = 0;
     for (int64_t item = from[0]; item < lesser(to[0], a.queries.items); ++item) {

@@ -98,7 +98,8 @@ template <class Word, class P>
 void copy_words(const P& plan, const Output& output) {
   using Thread = CopyThread<Word, P>;
   static_assert(sizeof(Thread) <= 4096, "a kernel's parameters are limited to 4 KB");
-  launch(divide_up(output.rows * output.row_elements, Thread::kTile) * kWarp, Thread{plan, output});
+  const int64_t tiles = divide_up(output.rows * output.row_elements, Thread::kTile);
+  launch(greater(tiles, 1) * kWarp, Thread{plan, output});
 }
 
 void copy(const Plan& any_plan, const Output& output) {

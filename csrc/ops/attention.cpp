@@ -1,10 +1,12 @@
 // Scaled dot-product attention within each item.
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/randint.h>
+#include <ATen/ops/stack.h>
 
 #include <cmath>
 
 #include "cpu/schedule.h"
+#include "ops/blocks.h"
 #include "ops/fused_attention.h"
 #include "ops/items.h"
 #include "ops/operator.h"
@@ -14,6 +16,11 @@ namespace {
 
 constexpr const char* op = "attention";
 using MaybeSize = std::optional<SymInt>;
+
+// Past `attention`, a mask has four dims, or else two: (heads, pairs), with each item's matrix in turn.
+bool in_blocks(const Tensor& mask) {
+  return mask.dim() == 2;
+}
 
 void check_arguments(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& query_offsets,
                      const Tensor& key_offsets, const MaybeTensor& mask, double dropout) {
@@ -44,19 +51,16 @@ void check_arguments(const Tensor& query, const Tensor& key, const Tensor& value
   check_same_device(op, "query", query, "mask", *mask);
   TORCH_CHECK(mask->scalar_type() == at::kBool || is_kernel_float(mask->scalar_type()), op,
               ": mask must be bool or floating-point, but is ", mask->scalar_type(), ".");
+  if (in_blocks(*mask)) {
+    TORCH_CHECK(mask->sym_size(0) == 1 || mask->sym_size(0) == query.sym_size(1), op,
+                ": a mask in blocks must have 1 or ", query.sym_size(1), " heads, but has shape ", mask->sym_sizes(),
+                ".");
+    return;
+  }
   TORCH_CHECK(mask->dim() == 4 && (mask->sym_size(0) == 1 || expect_equal(mask->sym_size(0), items)) &&
                   (mask->sym_size(1) == 1 || mask->sym_size(1) == query.sym_size(1)),
               op, ": mask must broadcast to (", items, ", ", query.sym_size(1), ", T, S), but has shape ",
               mask->sym_sizes(), ".");
-}
-
-Pairs pairs_of(const Tensor& tensor) {
-  Pairs pairs{const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type() == at::kBool, {}, {}};
-  for (int d = 0; d < 4; ++d) {
-    pairs.sizes[d] = tensor.size(d - 4);
-    pairs.strides[d] = tensor.size(d - 4) == 1 ? 0 : tensor.stride(d - 4);
-  }
-  return pairs;
 }
 
 void check_covered(const CheckedOffsets& rows, int64_t limit, const char* limit_name) {
@@ -75,7 +79,7 @@ AttentionCall checked_call(const Tensor& query, const Tensor& key, const Tensor&
   const auto check_side = [&](const CheckedOffsets& rows, int64_t dim, const char* size, const MaybeSize& limit,
                               const char* limit_name) -> std::optional<int64_t> {
     rows.check_on_device();
-    if (mask && mask->size(dim) != 1) check_covered(rows, mask->size(dim), size);
+    if (mask && !in_blocks(*mask) && mask->size(dim) != 1) check_covered(rows, mask->size(dim), size);
     if (!limit) return std::nullopt;
     check_covered(rows, checked_size(op, limit_name, *limit), limit_name);
     return limit->expect_int();
@@ -109,6 +113,12 @@ struct WidenedAttention : Attention {
     width = call.query.size(2), value_width = call.value.size(2);
     dtype = wide_type(call.query);
     query = read(call.query), key = read(call.key), value = read(call.value);
+    if (bias && in_blocks(*bias)) {
+      const Tensor sizes = at::stack({call.query_offsets.diff(), call.key_offsets.diff()}, 1);
+      const CheckedOffsets starts(op, block_offsets(op, sizes), bias->size(1), "the running sum of the items' pairs");
+      starts.check_on_device();
+      blocks = starts, kept.push_back(starts.tensor);
+    }
     if (bias) mask = pairs_of(kept.emplace_back(bias->scalar_type() == at::kBool ? *bias : bias->to(dtype)));
     constexpr int64_t kOpen = int64_t{1} << 61;
     left = call.left < 0 ? kOpen : lesser(call.left, kOpen), right = call.right < 0 ? kOpen : lesser(call.right, kOpen);
@@ -117,6 +127,16 @@ struct WidenedAttention : Attention {
     check_like(op, "seed", *seed, call.query.new_empty({}, at::kLong), {});
     const double p = call.dropout;
     dropout = {seed->const_data_ptr<int64_t>(), static_cast<uint32_t>(p * UINT32_MAX), p < 1 ? 1 / (1 - p) : 0};
+  }
+
+  Pairs pairs_of(const Tensor& given) const {
+    const Tensor tensor = blocks.starts.data ? given.unsqueeze(-2).unsqueeze(-4) : given;
+    Pairs pairs{const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type() == at::kBool, {}, {}, blocks, keys};
+    for (int d = 0; d < 4; ++d) {
+      pairs.sizes[d] = tensor.size(d - 4);
+      pairs.strides[d] = tensor.size(d - 4) == 1 ? 0 : tensor.stride(d - 4);
+    }
+    return pairs;
   }
 
   Heads read(const Tensor& given) {
@@ -131,6 +151,7 @@ struct WidenedAttention : Attention {
     return rows;
   }
 
+  Offsets blocks{};
   Tensors kept;
 };
 
@@ -174,11 +195,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
   const Tensor query_grad = a.fresh(query, a.width, grads.query), key_grad = a.fresh(key, a.width, grads.key);
   const Tensor value_grad = a.fresh(value, a.value_width, grads.value);
   if (for_mask && mask) {
-    const int64_t sharers = a.queries.items * a.heads / greater(mask->size(0) * mask->size(1), 1);
-    const bool shared = checks_on_host(query.device()) && (sharers > 1 || mask->size(2) == 1);
+    const int64_t matrices = in_blocks(*mask) ? a.queries.items * mask->size(0) : mask->size(0) * mask->size(1);
+    const int64_t sharers = a.queries.items * a.heads / greater(matrices, 1);
+    const bool shared = checks_on_host(query.device()) && (sharers > 1 || (!in_blocks(*mask) && mask->size(2) == 1));
     grads.copies = shared ? clamp(sharers, 1, cpu::thread_count()) : 0;
     mask_grad = allocate(op, shape_of({greater(grads.copies, 1)}, *mask, 0), statistics.options()).zero_();
-    grads.mask = pairs_of(mask_grad);
+    grads.mask = a.pairs_of(mask_grad);
   }
   On(query.device())->attention.backward(a, grads);
   if (for_mask && mask) mask_grad = mask_grad.sum(0).to(mask->scalar_type());
@@ -218,9 +240,11 @@ Triple forward_with_history(const Tensor& query, const Tensor& key, const Tensor
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& query_offsets,
                  const Tensor& key_offsets, const MaybeTensor& given_mask, double dropout, bool is_causal,
                  std::optional<double> given_scale, at::OptionalIntArrayRef window, MaybeSize max_query_length,
-                 MaybeSize max_key_length) {
+                 MaybeSize max_key_length, bool mask_in_blocks) {
   MaybeTensor mask = given_mask;
-  while (mask && mask->defined() && mask->dim() < 4) mask = mask->unsqueeze(0);
+  TORCH_CHECK(!mask_in_blocks || (mask && mask->defined() && in_blocks(*mask)), op,
+              ": with mask_in_blocks, mask must have the shape (heads, pairs).");
+  while (!mask_in_blocks && mask && mask->defined() && mask->dim() < 4) mask = mask->unsqueeze(0);
   check_arguments(query, key, value, query_offsets, key_offsets, mask, dropout);
   TORCH_CHECK_VALUE(!window || (window->size() == 2 && window->front() >= -1 && window->back() >= -1), op,
                     ": window must be (left, right), each a number of rows or -1 for all, but is ", *window, ".");
@@ -249,7 +273,8 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
   define_composite(library,
                    "attention(Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, "
                    "Tensor? mask=None, float dropout_p=0.0, bool is_causal=False, float? scale=None, "
-                   "int[]? window=None, SymInt? max_query_length=None, SymInt? max_key_length=None) -> Tensor",
+                   "int[]? window=None, SymInt? max_query_length=None, SymInt? max_key_length=None, "
+                   "bool mask_in_blocks=False) -> Tensor",
                    attention);
 }
 

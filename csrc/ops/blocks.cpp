@@ -2,6 +2,7 @@
 #include "ops/blocks.h"
 
 #include <ATen/ops/_assert_async.h>
+#include <ATen/ops/arange.h>
 
 #include "ops/copying.h"
 #include "ops/items.h"
@@ -50,7 +51,6 @@ Tensor pad_blocks(const Tensor& values, const Tensor& sizes, int64_t dim, c10::S
   Shape shape = shape_of({blocks.offsets.items}, values, 0);
   shape.insert(shape.erase(shape.begin() + dim + 1), padded_sizes.begin(), padded_sizes.end());
   const Tensor padded = allocate(op, shape, values.options());
-  if (padded.numel() == 0) return padded;
   Sources sources;
   const int64_t lines = checked_product(op, values.sizes().slice(0, dim));
   const int64_t runs = checked_product(op, padded.sizes().slice(0, dim + blocks.dims));
@@ -101,6 +101,46 @@ Tensor unpad_blocks_with_history(const Tensor& padded, const Tensor& sizes, int6
          [dim, extents = padded.sym_sizes().slice(dim + 1, sizes.sym_size(1).guard_int(__FILE__, __LINE__)).vec()](
              const Backward& b) { return Tensors{Operator<pad_blocks>::call(b.grad, b.saved[0], dim, extents, 0)}; });
   return values;
+}
+
+// torch.as_strided on the rows, with sizes, strides and a start for each item.
+Tensor take_blocks(const Tensor& values, const Tensor& starts, const Tensor& sizes, const Tensor& strides,
+                   std::optional<SymInt> total_length) {
+  const char* op = "take_blocks";
+  check_plain(op, "values", values, 1);
+  check_table(op, sizes);
+  check_plain(op, "strides", strides, 0);
+  check_same_device(op, "values", values, "sizes", sizes);
+  check_same_device(op, "values", values, "strides", strides);
+  check_same_device(op, "values", values, "starts", starts);
+  const IndexVector firsts(op, "starts", starts), steps(op, "strides", strides.flatten());
+  TORCH_CHECK(strides.sizes() == sizes.sizes() && firsts.size() == sizes.size(0), op, ": sizes has shape ",
+              sizes.sizes(), ", but strides has ", strides.sizes(), " and starts has ", starts.sizes(), ".");
+  const std::vector<int64_t> unbounded(sizes.size(1), INT64_MAX);
+  const CheckedBlocks blocks(op, sizes, unbounded, checked_total(op, total_length));
+  Sources sources;
+  const TakeBlocksPlan plan{blocks, sources.rows(values), firsts, steps};
+  for (int64_t item = 0; checks_on_host(values.device()) && item < firsts.size(); ++item) {
+    TORCH_CHECK_INDEX(plan.inside(item), op, ": item ", item, ", which starts at row ", firsts[item], ", leaves the ",
+                      values.size(0), " rows of the values.");
+  }
+  const Tensor output = allocate(op, shape_of({blocks.offsets.total}, values, 1), values.options());
+  run_plan(plan, output, elements_from(values, 1));
+  return output;
+}
+
+Tensor take_blocks_with_history(const Tensor& values, const Tensor& starts, const Tensor& sizes, const Tensor& strides,
+                                std::optional<SymInt> total) {
+  Tensor output = Operator<take_blocks>::below_autograd(values, starts, sizes, strides, total);
+  if (!needs_history(values)) return output;
+  record("TakeBlocksBackward", values, output, {starts, sizes, strides},
+         [count = values.sym_size(0)](const Backward& b) {
+           const Tensor numbers = at::arange(count, b.grad.options().dtype(at::kLong));
+           const Tensor taken =
+               Operator<take_blocks>::call(numbers, b.saved[0], b.saved[1], b.saved[2], b.grad.sym_size(0));
+           return Tensors{call::scatter_add(b.grad, std::nullopt, taken, std::nullopt, Bounds::kSkip, count)};
+         });
+  return output;
 }
 
 // Joins the tensors along `dims`, which become one dim in the place of the first.
@@ -159,6 +199,10 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
   Operator<unpad_blocks>::define(
       library, "unpad_blocks(Tensor padded, Tensor sizes, int dim, SymInt? total_length=None) -> Tensor",
       unpad_blocks_with_history);
+  Operator<take_blocks>::define(
+      library,
+      "take_blocks(Tensor values, Tensor starts, Tensor sizes, Tensor strides, SymInt? total_length=None) -> Tensor",
+      take_blocks_with_history);
   define_composite(library, "join_blocks(Tensor[] tensors, int[] dims) -> Tensor", join_blocks);
 }
 

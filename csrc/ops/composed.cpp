@@ -74,7 +74,7 @@ Tensor reduce_backward(Reduction reduction, const Tensor& narrow_grad, const Ten
   const Tensor grad = widened(narrow_grad);
   switch (reduction) {
     case Reduction::kProd:
-      return items.spread(grad) * product_of_others(items).conj();
+      return items.spread(grad) * product_of_others(items).conj_physical();
     case Reduction::kLogSumExp:
       return items.spread(grad) * (widened(values) - items.spread(result)).exp();
     case Reduction::kVar:

@@ -77,9 +77,10 @@ Fill::Fill(const char* op, const char* name, const Scalar& value, at::ScalarType
 }
 
 void run_plan(const Plan& plan, const Tensor& output, int64_t row_elements, const Fill& fill) {
-  if (output.numel() == 0) return;
+  // A GPU checks a plan as it runs it, so it runs even one with nothing to copy.
+  if (output.numel() == 0 && checks_on_host(output.device())) return;
   Output target{static_cast<char*>(output.mutable_data_ptr()),
-                output.numel() / row_elements,
+                output.numel() / greater(row_elements, 1),
                 row_elements,
                 static_cast<int64_t>(output.itemsize()),
                 {}};

@@ -30,7 +30,7 @@ Tensor offsets(const Tensor& lengths) {
   const int64_t count = each.size();
   Tensor result = allocate(op, {count + 1}, lengths.options().dtype(at::kLong));
   if (!checks_on_host(lengths.device())) {
-    // A negative length makes offsets that the next operator rejects.
+    at::_assert_async(lengths.ge(0).all(), "device-side assert: lengths must not be negative");
     Tensor ends = result.zero_().slice(0, 1);
     at::cumsum_out(ends, lengths, 0, at::kLong);
     return result;

@@ -6,79 +6,13 @@
 #include "ops/items.h"
 #include "ops/join.h"
 #include "ops/operator.h"
+#include "ops/windows.h"
 
 namespace ragged {
 namespace {
 
 using Ragged = std::tuple<Tensor, Tensor>;
 using MaybeSize = std::optional<SymInt>;
-
-// See StridePlan. Without offsets, all rows are one item, from which runs of rows are taken.
-Tensor stride_rows(const Tensor& values, const MaybeTensor& offsets, const Tensor& out_offsets, MaybeSize total,
-                   const MaybeTensor& firsts, SymInt first, int64_t step, bool inverse, const Scalar& value) {
-  const char* op = "_stride_rows";
-  check_plain(op, "values", values, 1);
-  check_same_device(op, "values", values, "offsets", out_offsets);
-  const Fill fill("pad_items", "value", value, values.scalar_type());
-  const CheckedOffsets items(op, values, offsets ? *offsets : single_item(values.size(0), values.device()));
-  const CheckedOffsets out(op, out_offsets, checked_total(op, total));
-  IndexVector starts;
-  if (firsts) {
-    check_same_device(op, "values", values, "firsts", *firsts);
-    starts = IndexVector(op, "firsts", *firsts);
-  }
-  TORCH_CHECK(
-      step != 0 && step != INT64_MIN && (offsets ? items.items == out.items : firsts && !inverse && step == 1) &&
-          (!firsts || starts.size() == out.items),
-      op, ": the step ", step, " or the numbers of items, ", items.items, " and ", out.items, ", are not valid.");
-  Tensor output = allocate(op, shape_of({out.total}, values, 1), values.options());
-  Sources sources;
-  run_plan(StridePlan{{{sources.rows(values), items}, out}, starts, first.expect_int(), step, inverse}, output,
-           elements_from(values, 1), fill);
-  return output;
-}
-
-// The adjoint of taking runs: adds item i to the rows from firsts[i] on, of `total` rows of zeros.
-Tensor add_items(const Tensor& values, const Tensor& offsets, const Tensor& firsts, SymInt total) {
-  const char* op = "_add_items";
-  const CheckedBatch batch(op, values, offsets, values.scalar_type());
-  check_same_device(op, "values", values, "firsts", firsts);
-  const IndexVector starts(op, "firsts", firsts);
-  TORCH_CHECK(starts.size() == batch.offsets.items, op, ": there are ", batch.offsets.items, " items, but ",
-              starts.size(), " firsts.");
-  if (batch.on_host() && batch.width > 0) {
-    const Tensor output = batch.allocate({checked_size(op, "total", total)}, batch.dtype);
-    if (cpu::place_items(batch, starts, output.size(0), output.mutable_data_ptr())) return output;
-  }
-  const int64_t taken = batch.offsets.total;
-  const Tensor rows = call::spread(firsts, offsets, taken).add(call::positions(offsets, taken));
-  return call::scatter_add(values, std::nullopt, rows, std::nullopt, Bounds::kSkip, total);
-}
-
-Tensor add_items_with_history(const Tensor& values, const Tensor& offsets, const Tensor& firsts, SymInt total) {
-  Tensor output = Operator<add_items>::below_autograd(values, offsets, firsts, total);
-  if (!needs_history(values)) return output;
-  record("AddItemsBackward", values, output, {offsets, firsts}, [taken = values.sym_size(0)](const Backward& b) {
-    return Tensors{Operator<stride_rows>::call(b.grad, std::nullopt, b.saved[0], taken, b.saved[1], 0, 1, false, 0)};
-  });
-  return output;
-}
-
-Tensor stride_rows_with_history(const Tensor& values, const MaybeTensor& offsets, const Tensor& out_offsets,
-                                MaybeSize total, const MaybeTensor& firsts, SymInt first, int64_t step, bool inverse,
-                                const Scalar& value) {
-  Tensor output =
-      Operator<stride_rows>::below_autograd(values, offsets, out_offsets, total, firsts, first, step, inverse, value);
-  if (!needs_history(values)) return output;
-  record("StrideRowsBackward", values, output, {offsets.value_or(Tensor()), out_offsets, firsts.value_or(Tensor())},
-         [first, step, inverse, total = values.sym_size(0)](const Backward& b) {
-           const Tensor &offsets = b.saved[0], &out = b.saved[1], &firsts = b.saved[2];
-           if (!offsets.defined()) return Tensors{Operator<add_items>::call(b.grad, out, firsts, total)};
-           return Tensors{
-               Operator<stride_rows>::call(b.grad, out, offsets, total, if_defined(firsts), first, step, !inverse, 0)};
-         });
-  return output;
-}
 
 Tensor lengths_of(const char* op, const Tensor& values, const Tensor& offsets, const SymInt& minimum = 0) {
   check_plain(op, "values", values, 1);
@@ -110,7 +44,7 @@ Ragged slice(const Tensor& values, const Tensor& offsets, Bound start, Bound sto
     counts = (step > 0 ? counts - first : counts.defined() ? first - counts : first + 1).clamp_min(0);
   if (step != 1 && step != -1) counts = (counts - 1).div(std::abs(step), "floor") + 1;
   const Tensor out = call::offsets(counts);
-  return {Operator<stride_rows>::call(values, offsets, out, std::nullopt, if_defined(first), 0, step, false, 0), out};
+  return {call::take_steps(values, offsets, out, if_defined(first), step, std::nullopt), out};
 }
 
 Ragged pad_items(const Tensor& values, const Tensor& offsets, SymInt left, SymInt right, const Scalar& value) {
@@ -121,7 +55,7 @@ Ragged pad_items(const Tensor& values, const Tensor& offsets, SymInt left, SymIn
   checked_sum(op, added, values.sym_size(0));
   const Tensor out = call::offsets(lengths + added);
   const SymInt total = values.sym_size(0) + lengths.sym_size(0) * added;
-  return {Operator<stride_rows>::call(values, offsets, out, total, std::nullopt, -left, 1, false, value), out};
+  return {call::shift_items(values, offsets, out, left, value, total), out};
 }
 
 Ragged pick_items(const Tensor& values, const Tensor& offsets, const Tensor& index) {
@@ -134,7 +68,7 @@ Ragged pick_items(const Tensor& values, const Tensor& offsets, const Tensor& ind
                     index.sym_sizes(), ".");
   const c10::List<MaybeTensor> chosen{is_mask ? index.nonzero().select(1, 0) : index};
   const Tensor out = call::offsets(lengths.index(chosen)), firsts = offsets.slice(0, 0, -1).index(chosen);
-  return {Operator<stride_rows>::call(values, std::nullopt, out, std::nullopt, firsts, 0, 1, false, 0), out};
+  return {call::take_windows(values, firsts, out, std::nullopt), out};
 }
 
 Tensor turn(const char* op, const Tensor& values, const Tensor& offsets, bool flip, int64_t shift) {
@@ -202,8 +136,7 @@ Ragged cat_items_with_history(at::TensorList values, at::TensorList offsets) {
     Tensors grads(totals.size());
     MaybeTensor firsts;
     for (size_t i = 0; i < grads.size(); ++i) {
-      if (b.needs[i])
-        grads[i] = Operator<stride_rows>::call(b.grad, b.saved.back(), b.saved[i], totals[i], firsts, 0, 1, false, 0);
+      if (b.needs[i]) grads[i] = call::take_steps(b.grad, b.saved.back(), b.saved[i], firsts, 1, totals[i]);
       if (i + 1 == grads.size()) break;
       const Tensor lengths = call::lengths("cat_items", b.saved[i], totals[i]);
       firsts = firsts ? *firsts + lengths : lengths;
@@ -216,14 +149,6 @@ Ragged cat_items_with_history(at::TensorList values, at::TensorList offsets) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(ragged, library) {
-  Operator<stride_rows>::define(
-      library,
-      "_stride_rows(Tensor values, Tensor? offsets, Tensor out_offsets, SymInt? total, Tensor? firsts, "
-      "SymInt first, int step, bool inverse, Scalar value) -> Tensor",
-      stride_rows_with_history);
-  Operator<add_items>::define(library,
-                              "_add_items(Tensor values, Tensor offsets, Tensor firsts, SymInt total) -> Tensor",
-                              add_items_with_history);
   define_composite(library,
                    "slice(Tensor values, Tensor offsets, SymInt? start=None, SymInt? stop=None, int step=1) -> (Tensor "
                    "values, Tensor offsets)",

@@ -25,6 +25,50 @@ struct Blocks {
   }
 };
 
+// Element (p0, p1, ...) of output block i is row starts[i] + p0 * strides[i][0] + p1 * strides[i][1] + ... of the
+// values.
+struct TakeBlocksPlan : Blocks {
+  Rows values;
+  Indices starts;
+  Indices strides;  // (items, dims)
+
+  RAGGED_INLINE Uneven groups() const { return {offsets}; }
+
+  // Whether the item's first and last rows exist.
+  RAGGED_INLINE bool inside(int64_t item) const {
+    if (offsets.length(item) == 0) return true;
+    int64_t lowest = starts[item], highest = lowest;
+    if (!within(lowest, values.count)) return false;
+    for (int64_t d = 0; d < dims; ++d) {
+      const int64_t steps = size(item, d) - 1, stride = strides[item * dims + d];
+      if (steps <= 0) continue;
+      if (stride > values.count / steps || stride < -values.count / steps) return false;
+      (stride < 0 ? lowest : highest) += steps * stride;
+    }
+    return lowest >= 0 && highest < values.count;
+  }
+
+  RAGGED_INLINE bool valid(int64_t item) const {
+    return Blocks::valid(item) && (item == offsets.items || inside(item));
+  }
+
+  RAGGED_INLINE Run run(const Place& place, int64_t position) const {
+    uint64_t row = starts[place.item];  // unsigned, since bad strides may overflow
+    int64_t rest = position, rows = 0;
+    for (int64_t d = dims - 1; d >= 0; --d) {
+      const int64_t count = size(place.item, d);
+      if (count == 0) return filler();
+      if (d == dims - 1) rows = count - rest % count;
+      row += static_cast<uint64_t>(rest % count) * strides[place.item * dims + d];
+      rest /= count;
+    }
+    const int64_t first = row, step = clamp(strides[place.item * dims + dims - 1], -values.count, values.count);
+    if (!within(first, values.count)) return filler(1);
+    const int64_t room = step == 0 ? rows : (step > 0 ? values.count - 1 - first : -first) / step + 1;
+    return {values.from(first).source, lesser(rows, room), values.row_stride * step, values.element_stride};
+  }
+};
+
 // A group is a run along the last dim of a block.
 struct PadBlocksPlan : Blocks {
   Rows values;

@@ -26,6 +26,7 @@ using Plan = std::variant<BorderPlan,                                 //
                           GatherRowsPlan,                             //
                           SpreadPlan,                                 //
                           InterleavePlan,                             //
+                          TakeBlocksPlan,                             //
                           PadBlocksPlan,                              //
                           UnpadBlocksPlan>;
 

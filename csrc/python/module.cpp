@@ -14,9 +14,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.attr("cuda_build") = pybind11::none();
 #endif
   module.def("direct_call", ragged::direct_call);
-  module.def("link_history", ragged::link_history);
-  module.def("new_wrapper", ragged::new_wrapper);
-  module.def("new_shaped_wrapper", ragged::new_shaped_wrapper);
+  module.def("wrap", ragged::wrap);
+  module.def("unwrap", ragged::unwrap);
+  module.def("follow_rows", ragged::follow_rows);
+  module.def("is_following", ragged::is_following);
+  module.def("own_history", ragged::own_history);
   module.def("read_token_lists", ragged::read_token_lists);
   module.def("emulate_grid", ragged::emulate_grid, pybind11::arg("blocks"), pybind11::arg("capability") = 0);
 }

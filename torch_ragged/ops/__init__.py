@@ -2,12 +2,13 @@
 
 from .along import argsort, bmm, bmm_transposed, cumsum, log_softmax, softmax, sort, topk
 from .attending import attention
-from .blocks import block_offsets, join_blocks, matmul_blocks, pad_blocks, unpad_blocks
+from .blocks import block_offsets, join_blocks, matmul_blocks, pad_blocks, take_blocks, unpad_blocks
 from .joining import cat, constant_pad_nd, from_padded, nested_tensor, pad_sequence, to_padded
 from .packing import from_packed, invert_permutation, pack_padded, pad_packed, to_packed
 from .reducing import all, amax, amin, any, item_ids, logsumexp, max, mean, min, positions, prod, spread, sum, var
 from .selecting import cat_items, flip, gather, keep_rows, pad_items, pick_items, roll, select, slice
 from .sparse import coo_mul_coo, coo_mul_dense, csr_mul_csr, csr_mul_dense, sparse_mul, sparse_zero_
+from .windows import bin_items, extend_items, shift_items, take_steps, take_windows
 
 __all__ = [
     "all",
@@ -64,4 +65,10 @@ __all__ = [
     "topk",
     "unpad_blocks",
     "var",
+    "bin_items",
+    "extend_items",
+    "shift_items",
+    "take_blocks",
+    "take_steps",
+    "take_windows",
 ]

@@ -21,11 +21,13 @@ def attention(
     window: Sequence[int] | None = None,
     max_query_length: int | None = None,
     max_key_length: int | None = None,
+    mask_in_blocks: bool = False,
 ) -> Tensor:
     """``F.scaled_dot_product_attention`` on each item, for inputs of shape ``(rows, heads, width)``.
 
     ``mask`` broadcasts to ``(B, heads, T, S)`` and is cut to each item. With ``window=(left, right)``, query ``i`` sees
     the keys from ``i - left`` to ``i + right``; -1 leaves a side open. The maximum lengths spare a GPU a sync.
+    With ``mask_in_blocks``, the mask is ``(heads or 1, pairs)`` and holds each item's matrix in turn, without padding.
     """
     return ragged().attention(
         query,
@@ -40,6 +42,7 @@ def attention(
         window,
         max_query_length,
         max_key_length,
+        mask_in_blocks,
     )
 
 

@@ -30,6 +30,13 @@ def unpad_blocks(padded: Tensor, sizes: Tensor, dim: int, total_length: int | No
     return ragged().unpad_blocks(padded, sizes, dim, total_length)
 
 
+def take_blocks(
+    values: Tensor, starts: Tensor, sizes: Tensor, strides: Tensor, total_length: int | None = None
+) -> Tensor:
+    """``as_strided`` on the rows for each item, as a copy: it transposes, slices, flips or broadcasts the blocks."""
+    return ragged().take_blocks(values, starts, sizes, strides, total_length)
+
+
 def matmul_blocks(
     a: Tensor,
     b: Tensor,
@@ -59,6 +66,11 @@ def _(values: Tensor, sizes: Tensor, dim: int, padded_sizes: Sequence[int], padd
 def _(padded: Tensor, sizes: Tensor, dim: int, total_length: int | None = None) -> Tensor:
     after = padded.shape[1 + dim + int(sizes.shape[1]) :]
     return padded.new_empty(*padded.shape[1 : 1 + dim], new_size(total_length), *after)
+
+
+@fake("take_blocks")
+def _(values: Tensor, starts: Tensor, sizes: Tensor, strides: Tensor, total_length: int | None = None) -> Tensor:
+    return values.new_empty(new_size(total_length), *values.shape[1:])
 
 
 @fake("matmul_blocks")

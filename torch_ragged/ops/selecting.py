@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._common import Number, fake, new_size, ragged
+from ._common import Number, fake, ragged
 
 Ragged = tuple[Tensor, Tensor]
 Bound = int | Tensor | None
@@ -78,16 +78,6 @@ def _(values: Tensor, offsets: Tensor | None, index: Tensor, *rest: object) -> T
 @fake("_scatter_add")
 def _(source: Tensor, offsets: Tensor | None, index: Tensor, groups: Tensor | None, bounds: int, total: int) -> Tensor:
     return source.new_empty(total, *source.shape[1:])
-
-
-@fake("_add_items")
-def _(values: Tensor, offsets: Tensor, firsts: Tensor, total: int) -> Tensor:
-    return values.new_empty(total, *values.shape[1:])
-
-
-@fake("_stride_rows")
-def _(values: Tensor, offsets: Tensor | None, out_offsets: Tensor, total: int | None, *rest: object) -> Tensor:
-    return values.new_empty(new_size(total), *values.shape[1:])
 
 
 @fake("cat_items")

@@ -1,5 +1,6 @@
 """RaggedTensor: the type, its constructors and its rules."""
 
+from . import flattening, rules  # noqa: F401  (they fill the table of rules)
 from .constructors import (
     as_nested_tensor,
     masked_select,
@@ -9,7 +10,6 @@ from .constructors import (
     nested_tensor_from_padded,
 )
 from .functions import cat, constant_pad_nd, is_nested, to_padded_tensor
-from .rules import variants  # noqa: F401  (fills the registry: it comes after all the other rules)
 from .saving import load_ragged_tensor
 from .type import RaggedTensor
 

@@ -5,85 +5,76 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from .._private import assert_async, assume, is_compiling
 
 
-def known(condition: Any) -> bool:
+def known(condition: bool | torch.SymBool) -> bool:
     """``condition``, or False if it depends on data that the compiler cannot see."""
-    if is_compiling():
-        from torch.fx.experimental.symbolic_shapes import guard_or_false
+    if type(condition) is bool:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-        return guard_or_false(condition)
-    return condition
+    return guard_or_false(condition)
 
 
-def expected(condition: Any) -> bool:
+def expected(condition: bool | torch.SymBool) -> bool:
     """``condition``. If it depends on data that the compiler cannot see, it is checked when the graph runs."""
-    if is_compiling():
-        from torch.fx.experimental.symbolic_shapes import guard_or_true
+    if type(condition) is bool:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
 
-        if not guard_or_true(condition):
-            return False
-        assume(condition)
-        return True
-    return condition
+    if not guard_or_true(condition):
+        return False
+    assume(condition)
+    return True
 
 
-def depends_on_data(size: Any) -> bool:
+def depends_on_data(size: int) -> bool:
     """Whether the compiler cannot see ``size``."""
     return not (known(size < 2**40) or known(size >= 2**40))
 
 
 def larger(a: Any, b: Any) -> Any:
-    return torch.sym_max(a, b) if is_compiling() and not is_dynamo_compiling() else max(a, b)
+    return max(a, b) if type(a) is type(b) is int else torch.sym_max(a, b)
 
 
-def require_all(good: Tensor, fault: str, describe: Callable[[int], str]) -> None:
+def smaller(a: Any, b: Any) -> Any:
+    return min(a, b) if type(a) is type(b) is int else torch.sym_min(a, b)
+
+
+def size_from(number: Tensor, least: int = 0) -> int:
+    """The value of a tensor with one element. It costs a GPU a sync."""
+    size: Any = number.item()
+    if type(size) is not int:
+        assume(size >= least)
+    return size
+
+
+def require_all(
+    good: Tensor, fault: str, describe: Callable[[int], str], error: type[Exception] = RuntimeError
+) -> None:
     """Raises unless ``good`` holds for each item. Eager code on the CPU describes the first item that fails."""
     if is_compiling() or not good.is_cpu:
         assert_async(good.all(), fault)
     elif not good.all():
-        raise RuntimeError(f"{fault}: {describe(int(good.byte().argmin()))}.")
+        raise error(f"{fault}: {describe(int(good.byte().argmin()))}.")
 
 
-def longest(lengths: Tensor) -> Any:
-    """Costs a GPU a sync."""
-    if not is_compiling():
-        return int(lengths.max()) if lengths.shape[0] else 0
-    length = torch.nn.functional.pad(lengths, (0, 1)).max().item()
-    assume(length >= 0)
-    return length
+def wrapped_dim(dim: int, rank: int) -> int:
+    """``dim`` counted from the front. As in torch, a tensor without dims takes 0 and -1."""
+    if not -rank <= dim < rank and (rank or dim not in (0, -1)):
+        raise IndexError(f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})")
+    return dim + rank if dim < 0 and rank else max(dim, 0)
 
 
-def total_of(lengths: Tensor, least: int = 0) -> Any:
-    """Costs a GPU a sync."""
-    total = lengths.sum().item()
-    if is_compiling():
-        assume(total >= least)
-    return total
+def wrapped_dims(name: str, dims: Any, rank: int) -> list[int]:
+    result = [wrapped_dim(d, rank) for d in listed(dims)]
+    if len(set(result)) != len(result):
+        raise RuntimeError(f"{name}: a dim appears more than once in {tuple(result)}.")
+    return result
 
 
-def check_same_sizes(a: Tensor, b: Tensor) -> None:
-    """Of two tables with a row for each item."""
-    if a is b:
-        return
-    fault = "ragged tensors must have equal lengths to combine"
-    if not expected(a.shape[0] == b.shape[0]):
-        raise RuntimeError(f"{fault}, but they have {a.shape[0]} and {b.shape[0]} items.")
-
-    def size(table: Tensor, i: int) -> str:
-        return " x ".join(map(str, table[i].tolist()))
-
-    require_all(
-        (a == b).all(1), fault, lambda i: f"item {i} has {size(a, i)} rows in one and {size(b, i)} in the other"
-    )
-
-
-def check_same_lengths(a: Tensor, b: Tensor) -> None:
-    """Of two offsets tensors."""
-    if a is b or (not is_compiling() and torch.equal(a, b)):
-        return
-    first, second = a.diff()[:, None], b.diff()[:, None]
-    check_same_sizes(*((first, second) if is_compiling() else (first.cpu(), second.cpu())))
+def listed(value: Any) -> list[Any]:
+    """For an argument that is one value or a sequence of them."""
+    return list(value) if isinstance(value, list | tuple) else [value]

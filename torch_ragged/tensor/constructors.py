@@ -1,29 +1,36 @@
 """The constructors of ``torch.nested``, with its signatures."""
 
 import functools
-import itertools
-import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .. import ops
 from .._extension import _C
-from .._private import is_compiling, jagged_dim_of
+from .._private import jagged_dim_of
 from ..ops._common import ragged
-from .blocks import assembled, blocks_of, widened
-from .checks import expected, known, larger, longest, require_all
-from .history import own_alias, wrap
-from .layout import as_ragged, listed, offsets_from
-from .type import RaggedTensor
+from .batch import Batch, plain, wrap
+from .blocks import with_ragged
+from .checks import expected, require_all
+from .length import Length
+from .number import Items
+from .reading import Device, Dims, as_dims, read_items
+from .structure import Structure
+from .type import RaggedTensor, as_one_call
 
-Device = torch.device | str | int | None
-Dims = int | tuple[int, ...]
-_shape = operator.attrgetter("shape")
-_dtype_and_rank = operator.attrgetter("dtype", "ndim")
+Constructor = TypeVar("Constructor", bound=Callable[..., Any])
+
+
+def constructor(function: Constructor) -> Constructor:
+    """Under the compiler, the function is one node of the graph."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return as_one_call(function, *args, **kwargs)
+
+    return cast(Constructor, call)
 
 
 def _check_layout(layout: torch.layout | None) -> None:
@@ -31,119 +38,7 @@ def _check_layout(layout: torch.layout | None) -> None:
         raise RuntimeError(f"layout must be torch.jagged, torch.strided or None, but is {layout}.")
 
 
-def _varying_dim(items: list[Any]) -> Dims:
-    """The dim or dims of the batch on which the items differ, or 1."""
-    shapes = [item.shape for item in items] if is_compiling() else list(set(map(_shape, items)))
-    first = shapes[0]
-    if any(len(shape) != len(first) for shape in shapes):
-        return 1  # the operator names the item
-    return _as_dims([d + 1 for d in range(len(first)) if any(known(shape[d] != first[d]) for shape in shapes)] or 1)
-
-
-def _as_dims(given: Any) -> Dims:
-    dims = sorted(listed(given))
-    if not dims or dims[0] < 1 or len(set(dims)) != len(dims):
-        raise ValueError(f"jagged_dim must be at least 1, without repeats, but is {given}: dim 0 is the batch.")
-    return dims[0] if len(dims) == 1 else tuple(dims)
-
-
-def _from_blocks(items: list[Tensor], dims: tuple[int, ...], device: Device) -> RaggedTensor:
-    own = [d - 1 for d in dims]
-    values = ops.join_blocks(items, own).to(device).movedim(own[0], -1)
-    if is_compiling():
-        rows = [[x.shape[d] for d in own] for x in items]
-        extents = [functools.reduce(larger, [row[i] for row in rows]) for i in range(len(own))]
-        return wrap(values, torch.tensor(rows, device=values.device), tuple(extents), dims)
-    sizes = np.array(list(map(operator.itemgetter(*own), map(_shape, items))), np.int64)
-    return wrap(values, torch.from_numpy(sizes).to(values.device), tuple(sizes.max(0).tolist()), dims)
-
-
-def _from_tensors(items: list[Tensor], dim: Dims | None, device: Device) -> RaggedTensor:
-    if dim is None:
-        dim = _varying_dim(items) if items and items[0].dim() > 1 else 1
-    if isinstance(dim, tuple):
-        return _from_blocks(items, dim, device)
-    if dim == 1:
-        values, offsets = ops.nested_tensor(items, device=None if device is None else torch.device(device))
-        if offsets.is_cpu and not is_compiling():
-            return wrap(values, offsets, longest(offsets.diff()), 1)
-    else:
-        values = ops.cat(items, dim - 1).to(device)
-    lengths = (
-        list(map(operator.itemgetter(dim - 1), map(_shape, items)))
-        if not is_compiling()
-        else [x.shape[dim - 1] for x in items]
-    )
-    if dim != 1:
-        offsets = offsets_from(torch.tensor(lengths, device=values.device))
-    if not is_compiling():
-        return wrap(values, offsets, max(lengths, default=0), dim)
-    length = 0
-    for each in lengths:
-        length = larger(length, each)
-    return wrap(values, offsets, length, dim)
-
-
-def _from_joined(values: Tensor, lengths: list[int], dim: int) -> RaggedTensor:
-    return wrap(values, offsets_from(torch.from_numpy(np.array(lengths, np.int64))), max(lengths), dim)
-
-
-def _alike(items: list[Any]) -> bool:
-    forms = {(x.dtype, x.ndim) for x in items} if is_compiling() else set(map(_dtype_and_rank, items))
-    return len(forms) <= 1
-
-
-def _rows_alike(lists: list[Any]) -> bool:
-    """Whether lists differ in their lengths alone, going by their first rows."""
-    first = next(filter(None, lists), [0])[0]
-    return (
-        not isinstance(first, list | tuple)
-        or len(set(map(np.shape, map(operator.itemgetter(0), filter(None, lists))))) == 1
-    )
-
-
-def _from_items(items: Iterable[Any], dtype: torch.dtype | None, device: Device, dim: Dims | None) -> RaggedTensor:
-    items, dim = list(items), None if dim is None else _as_dims(dim)
-    kinds = {type(item) for item in items} if is_compiling() else set(map(type, items))
-    all_tensors = all(issubclass(kind, Tensor) for kind in kinds)
-    if (all_tensors or kinds == {np.ndarray}) and not _alike(items):
-        batch = _from_tensors(_mixed_as_tensors(items, dtype), dim, device)
-    elif all_tensors:
-        batch = _from_tensors(items, dim, device)
-    elif kinds <= {list, tuple} and (dim == 1 or (dim is None and _rows_alike(items))):
-        tokens = None if is_compiling() else _C.read_token_lists(items)
-        # torch.tensor raises for a number that does not fit, where a cast would wrap it.
-        if tokens is not None and (dtype in (None, torch.int64) or torch.equal(tokens[0].to(dtype).long(), tokens[0])):
-            batch = wrap(tokens[0], tokens[1], tokens[2], 1)
-        else:
-            batch = _from_joined(
-                torch.tensor(list(itertools.chain.from_iterable(items)), dtype=dtype, device="cpu"),
-                list(map(len, items)),
-                1,
-            )
-    elif kinds == {np.ndarray} and isinstance(dim := dim or _varying_dim(items), int):
-        joined = np.concatenate(items, dim - 1)  # takes any strides and byte order
-        batch = _from_joined(torch.from_numpy(joined), list(map(operator.itemgetter(dim - 1), map(_shape, items))), dim)
-    else:
-        batch = _from_tensors(_mixed_as_tensors(items, dtype), dim, device)
-    return batch if dtype is None and device is None else batch.to(device=device, dtype=dtype)  # type: ignore[return-value]
-
-
-def _mixed_as_tensors(items: list[Any], dtype: torch.dtype | None) -> list[Tensor]:
-    """``[]``, and an array or tensor made from it, has no real dtype or row shape, so it takes another item's."""
-
-    def convert(item: Any) -> Tensor | None:
-        if isinstance(item, np.ndarray):
-            item = item.copy()  # torch takes no negative strides
-        tensor = torch.as_tensor(item, dtype=dtype)
-        return None if tensor.dim() == 1 and not tensor.requires_grad and known(tensor.shape[0] == 0) else tensor
-
-    tensors = list(map(convert, items))
-    known_items = [tensor for tensor in tensors if tensor is not None]
-    model = known_items[0] if known_items else torch.as_tensor(items[0])
-    return [model.new_empty(0, *model.shape[1:]) if tensor is None else tensor for tensor in tensors]
-
-
+@constructor
 def nested_tensor(
     tensor_list: Iterable[Any],
     *,
@@ -160,12 +55,18 @@ def nested_tensor(
     """
     _check_layout(layout)
     with torch.no_grad():
-        batch: Any = _from_items(tensor_list, dtype, device, jagged_dim)
+        batch = read_items(tensor_list, dtype, device, _kept_dims(tensor_list, jagged_dim)).result()
         if pin_memory:
             batch = batch.pin_memory()
     return batch.requires_grad_() if requires_grad else batch
 
 
+def _kept_dims(items: Any, jagged_dim: Dims | None) -> Dims | None:
+    """A batch that is built again stays ragged where it was."""
+    return items.ragged_dim if jagged_dim is None and isinstance(items, RaggedTensor) else jagged_dim
+
+
+@constructor
 def as_nested_tensor(
     ts: Tensor | Iterable[Any],
     dtype: torch.dtype | None = None,
@@ -177,22 +78,46 @@ def as_nested_tensor(
     """A batch that keeps the history of its items. A dense or jagged tensor is not copied, if its strides allow."""
     _check_layout(layout)
     if not isinstance(ts, Tensor):
-        return _from_items(ts, dtype, device, jagged_dim)
+        return read_items(ts, dtype, device, jagged_dim).result()
     source: Any = ts
     if isinstance(ts, RaggedTensor):
         batch = ts
     elif ts.layout == torch.jagged:
         batch = nested_tensor_from_jagged(source.values(), source.offsets(), source.lengths(), jagged_dim_of(source))
     elif ts.is_nested:
-        batch = _from_items(ts.unbind(), None, None, jagged_dim)
+        batch = read_items(ts.unbind(), None, None, jagged_dim).result()
     else:
-        dim = 1 if jagged_dim is None else jagged_dim
-        dims = sorted(listed(dim))
-        if not 1 <= dims[0] <= dims[-1] < ts.dim():
-            raise RuntimeError(f"as_nested_tensor: a tensor of shape {tuple(ts.shape)} cannot be ragged on dim {dim}.")
-        batch = as_ragged(ts, dims[0])
-        batch = batch if len(dims) == 1 else assembled(*widened(blocks_of(batch), _as_dims(dims)))
+        dims = as_dims(1 if jagged_dim is None else jagged_dim)
+        if dims[-1] >= ts.dim():
+            raise RuntimeError(
+                f"as_nested_tensor: a tensor of shape {tuple(ts.shape)} cannot be ragged on dim {dims[-1]}."
+            )
+        equal = with_ragged(Batch(ts.view_as(ts), Structure(Items(ts.shape[0], ts.device))), dims)
+        batch = wrap(equal.rows, _as_differing(equal.structure))
     return batch if dtype is None and device is None else batch.to(device=device, dtype=dtype)  # type: ignore[return-value]
+
+
+def _as_differing(structure: Structure) -> Structure:
+    """The items only happen to be equal."""
+    lengths = tuple([length.for_items(structure.items) for length in structure.lengths])
+    return Structure(structure.items, lengths, structure.dims)
+
+
+def _one_ragged_dim(
+    rows: Tensor, dim: int, offsets: Tensor, lengths: Tensor, padded: int | None = None
+) -> RaggedTensor:
+    items = Items(offsets.shape[0] - 1, offsets.device)
+    return wrap(rows, Structure(items, (Length.of_offsets(items, offsets, padded, rows.shape[0], lengths),), (dim,)))
+
+
+def from_blocks(rows: Tensor, sizes: Tensor, dims: Sequence[int], padded: Sequence[int]) -> RaggedTensor:
+    """From checked parts. ``sizes`` has a row for each item."""
+    items = Items(sizes.shape[0], sizes.device)
+    structure = Structure(
+        items, tuple([Length.of_sizes(items, sizes[:, d], n) for d, n in enumerate(padded)]), tuple(dims)
+    )
+    structure.count.note_total(rows.shape[0])
+    return wrap(rows, structure)
 
 
 def _compacted(name: str, rows: Tensor, starts: Tensor, lengths: Tensor, ends: Tensor | int) -> tuple[Tensor, Tensor]:
@@ -207,10 +132,11 @@ def _compacted(name: str, rows: Tensor, starts: Tensor, lengths: Tensor, ends: T
         f"{name}: an item is out of range",
         lambda i: f"item {i} starts at row {starts[i]} and has length {lengths[i]}",
     )
-    offsets = offsets_from(lengths)
-    return ragged()._stride_rows(rows, None, offsets, None, starts, 0, 1, False, 0), offsets
+    offsets = ragged()._offsets(lengths)
+    return ops.take_windows(rows, starts=starts, offsets=offsets), offsets
 
 
+@constructor
 def nested_tensor_from_jagged(
     values: Tensor,
     offsets: Tensor | None = None,
@@ -221,7 +147,7 @@ def nested_tensor_from_jagged(
 ) -> RaggedTensor:
     """A batch on ``values``, without a copy. With both ``offsets`` and ``lengths``, the rows in use are copied out.
 
-    ``max_seqlen`` becomes the size of the ragged dim, and spares a GPU a sync.
+    ``max_seqlen`` becomes the padded size of the ragged dim, and spares a GPU a sync.
     """
     name, dim = "nested_tensor_from_jagged", 1 if jagged_dim is None else jagged_dim
     if isinstance(values, RaggedTensor) or values.is_nested or not 1 <= dim <= values.dim():
@@ -230,19 +156,20 @@ def nested_tensor_from_jagged(
         x if x is None or isinstance(x, Tensor) else torch.as_tensor(x, device=values.device)
         for x in (offsets, lengths)
     )
+    source, values = getattr(values, "_source", None), plain(values)
+    rows = values.movedim(dim - 1, 0)  # a new tensor, so that hooks on the one do not see the other
     if offsets is None:
         if lengths is None:
             raise RuntimeError(f"{name}: At least one of offsets or lengths is required.")
-        offsets = offsets_from(lengths)
+        offsets = ragged()._offsets(lengths)
     elif lengths is not None:
-        rows, offsets = _compacted(name, values.movedim(dim - 1, 0), offsets[:-1], lengths, values.shape[dim - 1])
-        values = rows.movedim(0, dim - 1)
+        source, (rows, offsets) = None, _compacted(name, rows, offsets[:-1], lengths, rows.shape[0])
     if offsets.device != values.device:
         raise RuntimeError(f"{name}: values is on {values.device}, but offsets is on {offsets.device}.")
-    found = ragged()._lengths(offsets, values.shape[dim - 1], min_seqlen or 0, name)
-    if max_seqlen is None:
-        max_seqlen = longest(found)
-    else:
+    offsets = plain(offsets)
+    found = ragged()._lengths(offsets, rows.shape[0], min_seqlen or 0, name)
+    if max_seqlen is not None:
+        max_seqlen = max_seqlen.padded if type(max_seqlen) is Length else max_seqlen
         if not expected(max_seqlen >= 0):
             raise ValueError(f"{name}: max_seqlen must not be negative, but is {max_seqlen}.")
         require_all(
@@ -250,27 +177,34 @@ def nested_tensor_from_jagged(
             f"{name}: max_seqlen is too small",
             lambda i: f"it is {max_seqlen}, but item {i} has {found[i]} rows",
         )
-    return wrap(own_alias(values), offsets, max_seqlen, dim)
+    batch = _one_ragged_dim(rows, dim, offsets, found, max_seqlen)
+    if source is not None:
+        batch._source = source
+    return batch
 
 
+@constructor
 def nested_tensor_from_padded(padded: Tensor, lengths: Any, jagged_dim: Dims | None = None) -> RaggedTensor:
     """Copies the items out of a batch that is padded on the right, and keeps its shape and history.
 
     ``lengths`` is ``(B,)`` for dim 1, or ``(B, k)`` for the last ``k`` dims, unless ``jagged_dim`` names others.
     """
-    sizes = torch.as_tensor(lengths, device=padded.device)
+    padded, sizes = plain(padded), plain(torch.as_tensor(lengths, device=padded.device))
     default = 1 if sizes.dim() == 1 else tuple(range(padded.dim() - sizes.shape[-1], padded.dim()))
-    dims = listed(_as_dims(default if jagged_dim is None else jagged_dim))
+    dims = as_dims(default if jagged_dim is None else jagged_dim)
     sizes = sizes[:, None] if sizes.dim() == 1 else sizes
     if dims[-1] >= padded.dim() or sizes.shape[1:] != (len(dims),):
         raise ValueError(
             f"nested_tensor_from_padded: lengths of shape {tuple(sizes.shape)} on dims {tuple(dims)} "
             f"do not fit the shape {tuple(padded.shape)}."
         )
-    values = ops.unpad_blocks(padded.movedim(dims, list(range(dims[0], dims[0] + len(dims)))), sizes, dims[0] - 1)
-    return assembled(values.movedim(dims[0] - 1, -1), sizes.long().clone(), dims, [padded.shape[d] for d in dims])
+    first = dims[0]
+    values = ops.unpad_blocks(padded.movedim(dims, list(range(first, first + len(dims)))), sizes, first - 1)
+    rows = _C.own_history(values.movedim(first - 1, 0))
+    return from_blocks(rows, sizes.long().clone(), dims, [padded.shape[d] for d in dims])
 
 
+@constructor
 def narrow(
     tensor: Tensor, dim: int, start: int | Tensor, length: int | Tensor, layout: torch.layout = torch.strided
 ) -> RaggedTensor:
@@ -281,19 +215,19 @@ def narrow(
     dim = dim + tensor.dim() if dim < 0 else dim
     if dim == 0 and not isinstance(start, Tensor) and not isinstance(length, Tensor):
         return as_nested_tensor(tensor.narrow(0, start, length))
-    whole = as_nested_tensor(tensor, jagged_dim=dim)
+    whole = Batch.of(as_nested_tensor(tensor, jagged_dim=dim))
     offsets = whole.offsets()
     starts, lengths = (torch.as_tensor(x, device=tensor.device).expand(tensor.shape[0]) for x in (start, length))
     require_all(starts >= 0, "narrow: start must not be negative", lambda i: f"it is {starts[i]} for item {i}")
-    rows, offsets = _compacted(
-        "narrow", whole.values().movedim(dim - 1, 0), offsets[:-1] + starts, lengths, offsets[1:]
-    )
-    return wrap(rows.movedim(0, dim - 1), offsets, longest(lengths), dim)
+    rows, offsets = _compacted("narrow", whole.rows, offsets[:-1] + starts, lengths, offsets[1:])
+    return _one_ragged_dim(rows, dim, offsets, lengths.long().clone())
 
 
+@constructor
 def masked_select(tensor: Tensor, mask: Tensor) -> RaggedTensor:
     """The elements for which ``mask`` is true, with an item for each run along a dense tensor's last dim."""
     if isinstance(tensor, RaggedTensor) or tensor.is_nested:
         return as_nested_tensor(tensor).masked_select(as_nested_tensor(mask) if mask.is_nested else mask)  # type: ignore[return-value]
+    tensor, mask = plain(tensor), plain(mask)
     lengths = mask.expand(tensor.shape).sum(-1).flatten()
-    return wrap(tensor.masked_select(mask), offsets_from(lengths), longest(lengths), 1)
+    return _one_ragged_dim(tensor.masked_select(mask), 1, ragged()._offsets(lengths), lengths)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import ops
@@ -13,7 +14,9 @@ from .type import RaggedTensor
 
 def is_nested(x: Any) -> bool:
     """Whether ``x`` is a RaggedTensor or one of torch's nested tensors."""
-    return isinstance(x, RaggedTensor) or (isinstance(x, Tensor) and x.is_nested)
+    if isinstance(x, RaggedTensor):
+        return x.layout == torch.jagged  # inside per_item, it stands for one dense item
+    return isinstance(x, Tensor) and x.is_nested
 
 
 def _ours(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which rule serves which of torch's functions."""
+"""The table of rules: which one serves which of torch's functions."""
 
 from collections.abc import Callable
 from inspect import isroutine
@@ -12,47 +12,59 @@ Rule = TypeVar("Rule", bound=Function)
 
 # A rule takes the function that was called, and then that call's arguments.
 RULES: dict[Any, Function] = {}
-# The same for a batch with several ragged dims, and for one that is transposed to (T, B, ...).
-MULTI_RULES: dict[Any, Function] = {}
-TIME_FIRST_RULES: dict[Any, Function] = {}
+# The rules that take a length which differs by item where torch takes a number.
+TAKE_LENGTHS: set[Function] = set()
 # For the docs: the names that each file of rules serves.
 FAMILIES: dict[str, set[str]] = {}
+# Each tensor class, with the class that the compiler's front end takes it for.
+IN_GRAPH: list[tuple[type, type]] = []
 
 _METHODS = {name: getattr(Tensor, name) for name in dir(Tensor)}
 _NAMESPACES = vars(torch), _METHODS, vars(torch.nn.functional), vars(torch.special)
 
 
-def rule(names: str, *others: Any, table: dict[Any, Function] = RULES) -> Callable[[Rule], Rule]:
-    """Registers a rule for each name, in torch, Tensor, torch.nn.functional and torch.special, and for ``others``."""
+def functions_named(names: str) -> list[Function]:
+    """All that have one of the names in torch, Tensor, torch.nn.functional or torch.special."""
+    found = []
+    for name in names.split():
+        functions = [space[name] for space in _NAMESPACES if callable(space.get(name))]
+        if not functions:
+            raise ValueError(f"torch has no function named {name!r}.")
+        found += functions
+    return found
+
+
+def is_function(name: str) -> bool:
+    return any(callable(space.get(name)) for space in _NAMESPACES)
+
+
+def getters(names: str) -> list[Function]:
+    """What torch passes as the function when one of these attributes of a tensor is read."""
+    return [getattr(Tensor, name).__get__ for name in names.split()]
+
+
+SIZE_QUERIES = {Tensor.size, *getters("shape")}
+
+
+def step(name: str) -> Callable[[Rule], Rule]:
+    """Registers what the tensor classes do for autograd or the compiler, so that they need not import it."""
 
     def register(function: Rule) -> Rule:
-        family = FAMILIES.setdefault(function.__module__, set())
-        for name in names.split():
-            if served := [space[name] for space in _NAMESPACES if callable(space.get(name))]:
-                table.update(dict.fromkeys(served, function))
-                family.add(name)
-        table.update(dict.fromkeys(others, function))
-        family.update(
-            other.__name__.removeprefix("linalg_").removeprefix("nested_") for other in others if isroutine(other)
-        )
+        RULES[name] = function
         return function
 
     return register
 
 
-def share(table: dict[Any, Function], rules: list[Function]) -> None:
-    """Has ``rules`` serve the same functions for another kind of batch."""
-    table.update({func: function for func, function in RULES.items() if function in rules})
+def rule(names: str, *others: Any, takes_lengths: bool = False) -> Callable[[Rule], Rule]:
+    """Registers a rule for the functions with these names, and for ``others``."""
 
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys([*functions_named(names), *others], function))
+        if takes_lengths:
+            TAKE_LENGTHS.add(function)
+        more = [other.__name__.removeprefix("linalg_").removeprefix("nested_") for other in others if isroutine(other)]
+        FAMILIES.setdefault(function.__module__, set()).update(names.split(), more)
+        return function
 
-class Unsupported(NotImplementedError):
-    """What a function cannot do on a RaggedTensor."""
-
-
-def unsupported(func: Any, what: str = "") -> Unsupported:
-    name = func if isinstance(func, str) else getattr(func, "__name__", "this function")
-    if name == "__get__":  # a property
-        name = func.__self__.__name__
-    return Unsupported(
-        f"{name}{what and ' '}{what} is not supported on a RaggedTensor. Call to_padded_tensor() for a dense tensor."
-    )
+    return register

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .constructors import nested_tensor_from_jagged
-from .history import wrap
-from .layout import max_length
+from .batch import Batch, wrap
+from .constructors import from_blocks, nested_tensor_from_jagged
+from .dispatch import dispatch
+from .errors import unsupported
 from .registry import Function, rule
 from .type import RaggedTensor
 
@@ -37,7 +38,7 @@ def _load_blocks(values: Tensor, sizes: Tensor, dims: tuple[int, ...], extents: 
         raise _damaged(f"its ragged_dim {dims} does not fit values of shape {tuple(values.shape)}")
     if (sizes > sizes.new_tensor(extents, dtype=torch.int64)).any():
         raise _damaged(f"an item is larger than its max_length {extents}")
-    return wrap(values, sizes.long(), extents, dims)
+    return from_blocks(values.movedim(-1, 0), sizes.long(), dims, extents)
 
 
 def load_ragged_tensor(state: dict[str, Any]) -> RaggedTensor:
@@ -56,7 +57,7 @@ def load_ragged_tensor(state: dict[str, Any]) -> RaggedTensor:
         x = nested_tensor_from_jagged(values, state["offsets"], None, dim, None, length)
     else:
         x = _load_blocks(values, state["sizes"], dim, length)
-    return x.requires_grad_(state["requires_grad"])  # type: ignore[return-value]
+    return dispatch(Tensor.requires_grad_, (x, state["requires_grad"]))
 
 
 load_ragged_tensor.__module__ = "torch_ragged"  # the name in saved files, wherever this code moves
@@ -64,15 +65,28 @@ torch.serialization.add_safe_globals([load_ragged_tensor])
 
 
 def _state(x: RaggedTensor) -> dict[str, Any]:
-    several = isinstance(x._dim, tuple)
-    return {
-        "version": 2 if several else 1,
-        "values": x._data.detach(),
-        "sizes" if several else "offsets": x._offsets,
-        "ragged_dim": x._dim,
-        "max_length": max_length(x),
-        "requires_grad": x.requires_grad,
-    }
+    batch = Batch.of(x)
+    structure, values = batch.structure, batch.values().detach()
+    if structure.batch_dim != 0:
+        raise unsupported("saving", "unless the batch is dim 0")
+    dims, extents = structure.dims, tuple([length.padded for length in structure.lengths])
+    if len(dims) == 1:
+        state = {
+            "version": 1,
+            "values": values,
+            "offsets": batch.offsets(),
+            "ragged_dim": dims[0],
+            "max_length": extents[0],
+        }
+    else:
+        state = {
+            "version": 2,
+            "values": values,
+            "sizes": structure.table(x.device),
+            "ragged_dim": dims,
+            "max_length": extents,
+        }
+    return state | {"requires_grad": x.requires_grad}
 
 
 @rule("__reduce_ex__")
@@ -82,8 +96,9 @@ def reduce(func: Function, x: RaggedTensor, protocol: int) -> tuple[Function, tu
 
 @rule("__deepcopy__")
 def deepcopy(func: Function, x: RaggedTensor, memo: dict[int, Any]) -> RaggedTensor:
-    if not x.is_leaf:
+    if x._structure.items.are_stale:  # a module's cache, which no batch will use
+        return x
+    rows = Batch.of(x).rows
+    if not rows.is_leaf:
         raise RuntimeError("Only a RaggedTensor without a history supports deepcopy. Use clone(), or detach() first.")
-    result = load_ragged_tensor(copy.deepcopy(_state(x), memo))
-    result.grad = copy.deepcopy(x.grad, memo)
-    return result
+    return wrap(copy.deepcopy(rows, memo), x._structure)

@@ -1,45 +1,108 @@
-"""The RaggedTensor class and its two subclasses."""
+"""The tensor classes. They hold rows and a structure, and send each call to the table of rules."""
 
-import sys
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import ops
-from .._extension import _C
-from .._private import DYNAMIC_DIMS, as_plain_tensors, excuse_hidden_sizes, is_compiling
+from .._private import as_plain_tensors, run_eagerly
 from ..ops._common import Number, Side
-from .registry import MULTI_RULES, RULES, TIME_FIRST_RULES, Unsupported, unsupported
-
-aten = torch.ops.aten
-# What autograd, the compiler and DataLoader do to a tensor by themselves. All else is a rule.
-_INTERNAL = {aten.add, aten.add_, aten.alias, aten.clone, aten.copy_, aten.detach, aten._to_copy}
-_INTERNAL |= {aten.empty_like, aten.ones_like, aten.zeros_like}
-_ALIASES = {"axis": "dim", "axis0": "dim0", "axis1": "dim1", "keepdims": "keepdim"}
+from .arguments import Args, Kwargs
+from .dispatch import asking_module, dispatch, needs_padded_sizes
+from .errors import unsupported
+from .registry import IN_GRAPH, RULES, SIZE_QUERIES, Function, step
 
 
-class RaggedTensor(Tensor):
-    """A batch whose items differ in length along one dim. Its shape is that of the padded form.
+def as_one_call(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Calls one of our functions. The compiler's front end puts it in the graph whole, without looking inside."""
+    if is_dynamo_compiling():
+        from . import tracing
+
+        return tracing.call(function, args, kwargs)
+    return _eagerly(function, args, kwargs)
+
+
+@run_eagerly
+def _eagerly(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    return function(*args, **kwargs)
+
+
+class Wrapper(Tensor):
+    """Stands for the tensor ``_rows``, whose history is the only one (see csrc/python/wrapper.h)."""
+
+    _rows: Tensor
+    _structure: Any
+    _source: Any = None  # an aliasing.Source, if the rows are a copy that stands for a view
+    _permuted = False  # whether a dense tensor made in the same way would be out of order in memory
+
+    # The compiler would try to rebuild a wrapper from its base.
+    _base = None  # type: ignore[assignment]
+
+    def _is_view(self) -> bool:
+        return False
+
+    def as_subclass(self, cls: Any) -> Any:
+        """The compiler calls this on the outputs of a graph (see ``_as_seen_in_graph``)."""
+        if not issubclass(cls, Wrapper):
+            raise unsupported("as_subclass")
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with as_plain_tensors():
+            return RULES["below autograd"](func, args, kwargs or {})
+
+    @staticmethod
+    def _rows_of_gradient(gradient: Tensor, structure: Any) -> Tensor:
+        with as_plain_tensors():
+            return RULES["rows of gradient"](gradient, structure)
+
+    @staticmethod
+    def _gradient_of_rows(gradient: Tensor, structure: Any) -> Tensor:
+        with as_plain_tensors():
+            return RULES["gradient of rows"](gradient, structure)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        with as_plain_tensors():
+            return RULES["flatten"](self)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], layout: Any, size: Any, stride: Any) -> "Wrapper":
+        with as_plain_tensors():
+            return RULES["unflatten"](inner, layout, size)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("_data", "_sizes", "_extents"):
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+        self.__tensor_flatten__()
+        return vars(self)[name]
+
+
+class RaggedTensor(Wrapper):
+    """A batch whose items differ in size along one dim or several.
 
     A function gives what it would give on each item alone. Build one with ``nested_tensor``, ``as_nested_tensor`` or
     ``nested_tensor_from_jagged``.
     """
 
-    _data: Tensor  # the items, joined along the ragged dim; its dim d - 1 is our dim d
-    _offsets: Tensor
-    _dim: Any  # the ragged dim
-    _rules = RULES
-    _tracked: Tensor | None = None  # _data with its history
-    _node: Any = None  # the grad_fn for which _tracked holds; a custom in-place Function replaces it
-    _origin: list[Any] | None = None  # see history._backward_of_wrap
-    _views: Any = None  # the live wrappers that share this one's memory
+    @classmethod
+    @run_eagerly
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            from . import tracing
 
-    @staticmethod
-    def __new__(cls, data: Tensor, offsets: Tensor, max_length: Any, dim: Any) -> "RaggedTensor":  # noqa: ANN001
-        return new_batch(data, offsets, max_length, dim)
+            return tracing.call(func, args, kwargs or {})
+        if len(types) > 1 and DenseView in types:
+            return NotImplemented
+        if func in SIZE_QUERIES and needs_padded_sizes(asking_module()):
+            with as_plain_tensors():
+                return func(*args, **(kwargs or {}))
+        return dispatch(func, args, kwargs)
+
+    def _own(self, method: Function, *args: Any, **kwargs: Any) -> Any:
+        """Serves one of the methods below as one of torch's."""
+        return self.__torch_function__(method, (), (self, *args), kwargs)
 
     @property
     def is_nested(self) -> bool:  # type: ignore[override]
@@ -47,194 +110,85 @@ class RaggedTensor(Tensor):
         return False
 
     @property
-    def layout(self) -> torch.layout:  # type: ignore[override]
-        return torch.jagged
-
-    @property
     def ragged_dim(self) -> Any:
         """The dim along which the items differ, or a tuple of them."""
-        return self._dim
+        return self._own(ragged_dim)
+
+    @property
+    def padded_shape(self) -> torch.Size:
+        """The shape of the padded form, in plain numbers. ``shape`` has each item's own size on a ragged dim."""
+        with as_plain_tensors():
+            return self.size()
 
     def offsets(self) -> Tensor:
         """Where each item starts in ``values()``, and where the last ends."""
-        return self._offsets
+        return self._own(RaggedTensor.offsets)
 
     def lengths(self) -> Tensor:
-        """The length of each item."""
-        return self._offsets.diff()
+        """The length of each item. With several ragged dims, a row for each item with its size on each."""
+        return self._own(RaggedTensor.lengths)
 
     def with_values(self, values: Tensor) -> "RaggedTensor":
         """A batch with these lengths and other values."""
-        return RULES[RaggedTensor.with_values](None, self, values)
+        return self._own(RaggedTensor.with_values, values)
 
     def positions(self) -> "RaggedTensor":
         """Each row's position within its item, of shape ``(B, T)``."""
-        return RULES[RaggedTensor.positions](None, self)
+        return self._own(RaggedTensor.positions)
 
     def padding_mask(self, side: Side = "right") -> Tensor:
-        """A dense ``(B, T)`` mask that is True at the padding, as torch's ``key_padding_mask`` is."""
-        real = self._offsets.new_zeros(1, dtype=torch.bool).expand(self._data.shape[rows_dim(self)])
-        return ops.to_padded(real, self._offsets, True, self.shape[self._dim], side=side)
+        """A dense mask with the batch and the ragged dims. It is True at the padding, as ``key_padding_mask`` is."""
+        return self._own(RaggedTensor.padding_mask, side)
 
     def to_torch_nested(self) -> Tensor:
-        """torch's jagged tensor on the same memory."""
-        return torch.nested.nested_tensor_from_jagged(
-            self.values(), self._offsets, jagged_dim=self._dim, max_seqlen=self.shape[self._dim]
-        )
+        """torch's jagged tensor on the same memory. With several ragged dims, a copy in its strided layout."""
+        return self._own(RaggedTensor.to_torch_nested)
 
     def to_padded_tensor(  # type: ignore[override]
         self, padding: Number = 0, output_size: Any = None, *, side: Side = "right", truncate: bool = False
     ) -> Tensor:
         """The dense form. ``output_size`` may be larger than the shape, or with ``truncate`` smaller."""
-        with as_plain_tensors():
-            return RULES[Tensor.to_padded_tensor](None, self, padding, output_size, side=side, truncate=truncate)
+        return self._own(RaggedTensor.to_padded_tensor, padding, output_size, side=side, truncate=truncate)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        with as_plain_tensors():  # a method, since the compiler prints tensors with the rules turned off
-            return RULES[Tensor.__repr__](None, self)
-
-    @cached_property
-    def _length_as_size(self) -> Tensor:
-        """The compiler finds a size that depends on data only in the shape of an inner tensor."""
-        with as_plain_tensors():
-            holder = _holder(self._offsets, max_length(self))
-        setattr(holder, DYNAMIC_DIMS, set(range(holder.dim() - 1)))
-        return holder
-
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        if "torch._dynamo" in sys.modules:
-            from . import _in_graph  # noqa: F401
-        return ["_data", "_offsets", "_length_as_size"], self._dim
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], dim: Any, size: torch.Size, stride: Any) -> "RaggedTensor":
-        x = _bare(inner["_data"], inner["_offsets"], _on_dims(size, dim), dim)
-        x._length_as_size = inner["_length_as_size"]
-        return x
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with as_plain_tensors():
-            rule = cls._rules.get(func)
-            if rule is not None:
-                result = (
-                    rule(func, *args, **{_ALIASES.get(k, k): v for k, v in kwargs.items()})
-                    if kwargs
-                    else rule(func, *args)
-                )
-                if is_compiling() and not is_dynamo_compiling():
-                    excuse_hidden_sizes()
-                return result
-            try:
-                return func(*args, **(kwargs or {}))
-            except Unsupported:
-                raise unsupported(func) from None
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        with as_plain_tensors():
-            x = args[0]
-            if func is aten.is_same_size.default:
-                return x.shape == args[1].shape
-            if func is aten._nested_tensor_size.default:  # for the message about a saved tensor that has changed
-                return torch.tensor(x.shape)
-            if func is aten.view.default and list(x.shape) == list(args[1]):  # a Function that returns its input
-                func, args = aten.alias.default, args[:1]
-            if func.overloadpacket not in _INTERNAL or any(isinstance(a, Tensor) != isinstance(a, cls) for a in args):
-                raise unsupported(func)
-            kwargs = {name: value for name, value in (kwargs or {}).items() if name != "layout"}
-            data = func(*(a._data if isinstance(a, cls) else a for a in args), **kwargs)
-            return (
-                x
-                if func.overloadpacket in (aten.add_, aten.copy_)
-                else cls(data, x._offsets.to(data.device), max_length(x), x._dim)
-            )
+        return dispatch(Tensor.__repr__, (self,))  # a method, since the compiler prints tensors with the rules off
 
 
-setattr(RaggedTensor, DYNAMIC_DIMS, {0, 1})  # so that the second batch needs no second compile
+@step("ragged dim")
+def ragged_dim(x: RaggedTensor) -> Any:
+    dims = sorted(x._structure.dims)
+    return dims[0] if len(dims) == 1 else tuple(dims)
 
 
-class TimeFirstTensor(RaggedTensor):
-    """A batch after ``transpose(0, 1)``, as attention and recurrent layers take it. Its values stay as they were."""
+class DenseView(Wrapper):
+    """A dense tensor that remembers the batch that it came from, and is a plain tensor in all else.
 
-    _rules = TIME_FIRST_RULES
-
-    def to_torch_nested(self) -> Tensor:
-        raise unsupported("to_torch_nested", "with the batch as dim 1")
-
-
-class MultiRaggedTensor(RaggedTensor):
-    """A batch whose items differ along several dims. ``values()`` has the dense dims, and then all ragged ones as one.
-
-    Its ``_offsets``, ``_dim`` and padded lengths are the sizes, dims and extents of ``blocks.Blocks``.
+    ``x.view(-1, D)`` is one, so that it can be viewed back. ``x[:, 0]`` is one, so that a write to it reaches ``x``.
     """
 
-    _rules = MULTI_RULES
+    @classmethod
+    @run_eagerly
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            from . import tracing
 
-    @property
-    def ragged_dim(self) -> tuple[int, ...]:
-        return tuple(sorted(self._dim))
-
-    def offsets(self) -> Tensor:
-        return ops.block_offsets(self._offsets)
-
-    def lengths(self) -> Tensor:
-        """A row for each item, with its size on each ragged dim."""
-        return torch.stack([self._offsets[:, self._dim.index(d)] for d in sorted(self._dim)], 1)
-
-    def positions(self) -> RaggedTensor:
-        raise unsupported("positions", "with several ragged dims")
-
-    def padding_mask(self, side: Side = "right") -> Tensor:
-        """A dense mask that is True at the padding. It has the batch and the ragged dims."""
-        if side != "right":
-            raise unsupported("padding_mask", f"with several ragged dims and side='{side}'")
-        real = self._offsets.new_zeros(1, dtype=torch.bool).expand(self._data.shape[-1])
-        return ops.pad_blocks(real, self.lengths(), 0, _on_dims(self.shape, tuple(sorted(self._dim))), True)
-
-    def to_torch_nested(self) -> Tensor:
-        """A copy in torch's strided layout."""
-        return torch.nested.as_nested_tensor(list(self.unbind()))
+            return tracing.call(func, args, kwargs or {})
+        return RULES["dense view"](func, args, kwargs or {})
 
 
-def _on_dims(shape: Any, dim: Any) -> Any:
-    return tuple([shape[d] for d in dim]) if isinstance(dim, tuple) else shape[dim]
+class _Absent:
+    def __get__(self, *_: Any) -> Any:
+        raise AttributeError
 
 
-def max_length(x: RaggedTensor) -> Any:
-    """The size of the ragged dim, or of each."""
-    return _on_dims(x.shape, x._dim)
+def _as_seen_in_graph(kind: type) -> type:
+    """A class without instances, as which the compiler's front end sees a tensor that was made in the graph.
+
+    The front end calls ``__torch_function__`` on such a tensor only after ``as_subclass``, and that only takes a class
+    which is no wrapper.
+    """
+    hidden = {"__tensor_flatten__": _Absent(), "__tensor_unflatten__": _Absent()}
+    return type(kind.__name__, (kind,), {**hidden, "__torch_dispatch__": Tensor.__torch_dispatch__})
 
 
-def rows_dim(x: RaggedTensor) -> int:
-    """The dim of the values along which the items are joined."""
-    return x._data.dim() - 1 if isinstance(x._dim, tuple) else max(x._dim - 1, 0)
-
-
-def _holder(offsets: Tensor, max_length: Any) -> Tensor:
-    return offsets.new_empty(*(max_length if isinstance(max_length, tuple) else (max_length,)), 0)
-
-
-def _bare(data: Tensor, offsets: Tensor, max_length: Any, dim: Any) -> RaggedTensor:
-    if isinstance(dim, tuple):
-        shape = [offsets.shape[0], *data.shape[:-1]]
-        for level in sorted(range(len(dim)), key=dim.__getitem__):
-            shape.insert(dim[level], max_length[level])
-        x = _C.new_shaped_wrapper(MultiRaggedTensor, data, shape)
-    elif dim == 0:
-        x = _C.new_shaped_wrapper(TimeFirstTensor, data, [max_length, offsets.shape[0] - 1, *data.shape[1:]])
-    else:
-        return _C.new_wrapper(RaggedTensor, data, offsets, max_length, dim)
-    x._data, x._offsets, x._dim = data, offsets, dim
-    return x
-
-
-def new_batch(data: Tensor, offsets: Tensor, max_length: Any, dim: Any) -> RaggedTensor:
-    if dim == 1:
-        x = _C.new_wrapper(RaggedTensor, data, offsets, max_length, dim)
-    else:
-        x = _bare(data, offsets, max_length, dim)
-        setattr(x, DYNAMIC_DIMS, {0, *dim} if isinstance(dim, tuple) else {0, dim or 1})
-    if type(data) is not Tensor:
-        x._length_as_size = _holder(offsets, max_length)  # now, while the graph is being traced
-    return x
+IN_GRAPH.extend((kind, _as_seen_in_graph(kind)) for kind in (RaggedTensor, DenseView))

@@ -1,19 +1,28 @@
-"""One file for each family of functions. Importing them fills the registry."""
+"""One file for each family of functions. Importing them fills the table of rules."""
 
 from . import (  # noqa: F401
     along,
     attention,
     autograd,
-    conversion,
+    creation,
+    dense_dims,
+    dense_views,
+    dtypes,
+    forms,
+    gathering,
     indexing,
     joining,
     losses,
-    multi,
+    multihead,
     nn,
+    norms,
     pointwise,
+    printing,
     products,
+    questions,
     recurrent,
     reductions,
+    reshape,
     shape,
     windows,
 )

@@ -1,172 +1,153 @@
-"""Functions along one dim: an operator on the ragged dim, and torch's own function on a dense one."""
+"""Functions along one dim: an operator on a ragged dim, and torch's own function on a dense one."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import ops
-from ..checks import expected
-from ..history import unwrap
-from ..layout import as_ragged, each, from_rows, like, listed, on_all_rows, operand, rows_of, wrapped_dim
-from ..registry import Function, rule, unsupported
+from ..batch import Batch, each_tensor, is_ragged, widened_by_autocast
+from ..blocks import coordinates, lines_along, reordered
+from ..checks import listed, wrapped_dim, wrapped_dims
+from ..errors import unsupported
+from ..items import picked
+from ..length import Length
+from ..operands import Frame
+from ..registry import Function, rule
+from ..sizes import given_sizes
 from ..type import RaggedTensor
-from .indexing import take
-from .shape import expand
 
 
-def item_dim(func: Any, x: RaggedTensor, dim: int | None) -> int:
-    if dim is None or (dim := wrapped_dim(dim, x.dim())) == 0:
+def item_dim(func: Any, x: Any, dim: int | None) -> int:
+    """``dim``, which must be one of each item's own."""
+    structure = x.structure if isinstance(x, Batch) else x._structure
+    if dim is None or x.dim() == 0 or (dim := wrapped_dim(dim, x.dim())) == structure.batch_dim:
         raise unsupported(func, "across the batch, or without a dim,")
     return dim
 
 
-def _dense_dim(func: Function, x: RaggedTensor, dim: int | None) -> int:
-    """The dim of the values."""
-    dim = item_dim(func, x, dim)
-    if dim == x._dim:
-        raise unsupported(func, "along the ragged dim")
-    return dim - 1
+def along(batch: Batch, dim: int, operator: Callable[[Tensor, Tensor], Tensor]) -> Batch:
+    """Runs an operator that keeps the shape on the lines along a ragged dim."""
+    order = batch.structure.dims
+    batch, offsets = lines_along(batch, dim)
+    rows = batch.rows
+    if (
+        len(order) > 1
+        and rows.dim() > 1
+        and (heads := rows.movedim(0, -1)).is_contiguous()
+        and not rows.is_contiguous()
+    ):
+        # Attention scores have their heads first in memory. The lines of all heads are one batch, so nothing moves.
+        offsets = batch.structure.line_offsets(1, rows.device, math.prod(rows.shape[1:]))
+        result = operator(heads.flatten(), offsets).view(heads.shape).movedim(-1, 0)
+    else:
+        result = operator(rows, offsets)
+    return reordered(batch.with_rows(result), order)
+
+
+def softmax_along(name: str, batch: Batch, dim: int, dtype: Any = None) -> Batch:
+    if batch.is_dense(dim):
+        return batch.with_rows(getattr(torch, name)(batch.rows, batch.structure.rows_dim(dim), dtype=dtype))
+    rows = widened_by_autocast(batch.rows) if dtype is None else batch.rows.to(dtype)
+    return along(batch.with_rows(rows), dim, getattr(ops, name))
 
 
 @rule("softmax log_softmax softmin")
 def softmax(
     func: Function, input: RaggedTensor, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0
 ) -> RaggedTensor:
-    dim, name = item_dim(func, input, dim), func.__name__.removeprefix("special_")
-    if dim != input._dim:
-        return like(input, func(unwrap(input), dim - 1, dtype=dtype))
-    rows = rows_of(input)
-    if dtype is None and rows.is_cuda and torch.is_autocast_enabled("cuda") and rows.dtype != torch.float64:
-        dtype = torch.float32
-    rows = rows if dtype is None else rows.to(dtype)
-    operator = ops.log_softmax if name == "log_softmax" else ops.softmax
-    return from_rows(input, operator(-rows if name == "softmin" else rows, input._offsets))
+    batch, name = Batch.of(input), func.__name__.removeprefix("special_")
+    if name == "softmin":
+        batch, name = batch.with_rows(-batch.rows), "softmax"
+    return softmax_along(name, batch, item_dim(func, input, dim), dtype).result()
 
 
 @rule("cumsum")
 def cumsum(func: Function, input: RaggedTensor, dim: int, *, dtype: Any = None) -> RaggedTensor:
-    if (dim := item_dim(func, input, dim)) != input._dim:
-        return like(input, func(unwrap(input), dim - 1, dtype=dtype))
-    rows = rows_of(input)
-    return from_rows(
-        input,
-        ops.cumsum(rows, input._offsets) if dtype is None else ops.cumsum(rows.to(dtype), input._offsets).to(dtype),
+    batch, dim = Batch.of(input), item_dim(func, input, dim)
+    if batch.is_dense(dim):
+        return batch.results(func(batch.rows, batch.structure.rows_dim(dim), dtype=dtype))
+    result = along(
+        batch.with_rows(widened_by_autocast(batch.rows) if dtype is None else batch.rows.to(dtype)), dim, ops.cumsum
     )
+    return result.results(result.rows if dtype is None else result.rows.to(dtype))
 
 
 @rule("sort argsort")
 def sort(
     func: Function, input: RaggedTensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> Any:
-    if (dim := item_dim(func, input, dim)) != input._dim:
-        return each(
-            func(unwrap(input), dim=dim - 1, descending=descending, stable=bool(stable)), lambda part: like(input, part)
-        )
+    batch, dim = Batch.of(input), item_dim(func, input, dim)
+    if batch.is_dense(dim):
+        rows_dim = batch.structure.rows_dim(dim)
+        return batch.results(func(batch.rows, dim=rows_dim, descending=descending, stable=bool(stable)))
+    batch, offsets = lines_along(batch, dim)
     if func in (torch.argsort, Tensor.argsort):
-        return from_rows(input, ops.argsort(rows_of(input), input._offsets, descending))
-    values, indices = ops.sort(rows_of(input), input._offsets, descending)
-    return torch.return_types.sort((from_rows(input, values), from_rows(input, indices)))
+        return batch.results(ops.argsort(batch.rows, offsets, descending))
+    return batch.results(torch.return_types.sort(ops.sort(batch.rows, offsets, descending)))
 
 
 @rule("topk")
 def topk(func: Function, input: RaggedTensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    if (dim := item_dim(func, input, dim)) != input._dim:
-        return each(func(unwrap(input), k, dim - 1, largest, sorted), lambda part: like(input, part))
-    values, indices = ops.topk(rows_of(input), input._offsets, k, largest)
-    return torch.return_types.topk((values.movedim(1, dim), indices.movedim(1, dim)))
+    batch, dim = Batch.of(input), item_dim(func, input, dim)
+    if batch.is_dense(dim):
+        return batch.results(func(batch.rows, k, batch.structure.rows_dim(dim), largest, sorted))
+    batch, offsets = lines_along(batch, dim)
+    structure = batch.structure.with_levels(batch.structure.dims[:-1])
+    results = torch.return_types.topk(ops.topk(batch.rows, offsets, k, largest))
+    return Batch(batch.rows, structure).results(each_tensor(results, lambda x: x.movedim(1, structure.rows_dim(dim))))
 
 
 @rule("flip")
-def flip(func: Function, input: Any, *args: Any, dims: Any = None) -> RaggedTensor:
-    chosen = [wrapped_dim(d, input.dim()) for d in (listed(args[0]) if len(args) == 1 else args or listed(dims))]
-    if len(set(chosen)) != len(chosen):
-        raise RuntimeError(f"flip: a dim appears more than once in {tuple(chosen)}.")
-    dense = [d - 1 for d in chosen if d not in (0, input._dim)]
-    if dense or not chosen:
-        input = like(input, unwrap(input).flip(dense))
-    if input._dim in chosen:
-        input = from_rows(input, ops.flip(rows_of(input), input._offsets))
-    return take(input, 0, torch.arange(input.shape[0] - 1, -1, -1, device=input.device)) if 0 in chosen else input  # type: ignore[return-value]
+def flip(func: Function, input: RaggedTensor, *args: Any, **kwargs: Any) -> RaggedTensor:
+    batch = Batch.of(input)
+    structure, dims = batch.structure, wrapped_dims("flip", given_sizes(args, kwargs), input.dim())[: input.dim()]
+    dense = [structure.rows_dim(d) for d in dims if batch.is_dense(d)]
+    if dense or not dims:
+        batch = batch.with_rows(batch.rows.flip(dense))
+    for dim in dims:
+        if dim == structure.batch_dim:
+            batch = picked(batch, torch.arange(structure.items.count - 1, -1, -1, device=input.device))
+        elif dim in structure.dims:
+            batch = along(batch, dim, ops.flip)
+    return batch.result()
 
 
 @rule("roll")
-def roll(func: Function, input: Any, shifts: Any, dims: Any = None) -> RaggedTensor:
-    if dims is None:
+def roll(func: Function, input: RaggedTensor, shifts: Any, dims: Any = None) -> RaggedTensor:
+    if dims is None or not listed(dims) or input.dim() == 0:
         raise unsupported(func, "without dims")
+    batch = Batch.of(input)
     for shift, dim in zip(listed(shifts), listed(dims), strict=True):
-        if (dim := wrapped_dim(dim, input.dim())) == 0:
-            input = take(input, 0, torch.arange(input.shape[0], device=input.device).roll(shift))
-        elif dim == input._dim:
-            input = from_rows(input, ops.roll(rows_of(input), input._offsets, shift))
+        if (dim := wrapped_dim(dim, input.dim())) == batch.structure.batch_dim:
+            batch = picked(batch, torch.arange(batch.structure.items.count, device=input.device).roll(shift))
+        elif batch.is_dense(dim):
+            batch = batch.with_rows(batch.rows.roll(shift, batch.structure.rows_dim(dim)))
         else:
-            input = like(input, unwrap(input).roll(shift, dim - 1))
-    return input
+            batch = along(batch, dim, lambda rows, offsets, shift=shift: ops.roll(rows, offsets, shift))  # type: ignore[misc]
+    return batch.result()
 
 
-def _for_each_row(func: Function, x: RaggedTensor, other: Any) -> Any:
-    """Like ``operand``, for the functions that do not broadcast."""
-    if not isinstance(other, Tensor):
-        return other
-    if not isinstance(other, RaggedTensor) and (
-        other.dim() != x.dim() or not all(expected(other.shape[d] == x.shape[d]) for d in (0, x._dim))
-    ):
-        raise unsupported(func, f"with a dense tensor of shape {tuple(other.shape)}, which does not cover all rows,")
-    return on_all_rows(x, operand(x, other))
+def counting(batch: Batch, dim: int) -> Any:
+    """Each element's position on ``dim``, as an operand for ``batch``."""
+    trailing = [1] * (batch.dim() - 1 - dim)
+    if batch.is_dense(dim):
+        return torch.arange(batch.size(dim), device=batch.rows.device).view(-1, *trailing)  # type: ignore[call-overload]
+    structure = batch.structure.with_levels([dim])
+    positions = coordinates(structure, dim, batch.rows)
+    return Batch(positions.view(positions.shape[0], *[1] * (batch.dim() - len(structure.special_dims))), structure)
 
 
-@rule("gather")
-def gather(func: Function, input: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Tensor:
-    x = input if isinstance(input, RaggedTensor) else index
-    if (dim := item_dim(func, x, dim)) != x._dim:
-        return like(x, _for_each_row(func, x, input).gather(dim - 1, _for_each_row(func, x, index)))
-    source, chosen = (part if isinstance(part, RaggedTensor) else as_ragged(part, dim) for part in (input, index))
-    if source._dim != chosen._dim or source.dim() != chosen.dim():
-        raise RuntimeError(
-            f"gather: the index, of shape {tuple(index.shape)}, does not fit the shape {tuple(input.shape)}."
-        )
-    places = rows_of(chosen)
-    rows = rows_of(source)[(slice(None), *[slice(size) for size in places.shape[1:]])]
-    rows = ops.gather(rows, source._offsets, places, chosen._offsets)
-    return (
-        from_rows(chosen, rows)
-        if chosen is index
-        else rows.unflatten(0, (index.shape[0], index.shape[dim])).movedim(1, dim)
-    )
-
-
-@rule("take_along_dim")
-def take_along_dim(func: Function, input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
-    x: Any = input if isinstance(input, RaggedTensor) else indices
-    dim = item_dim(func, x, dim)
-    size = [-1 if d == dim else max(input.shape[d], indices.shape[d]) for d in range(x.dim())]
-    wide = [
-        expand(func, part, size) if isinstance(part, RaggedTensor) else part.expand(size) for part in (input, indices)
-    ]
-    return gather(func, wide[0], dim, wide[1])
-
-
-@rule("scatter scatter_add")
-def scatter(func: Function, input: Any, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> RaggedTensor:
-    if not isinstance(input, RaggedTensor):
-        raise unsupported(func, "into a dense tensor")
-    dim, rest = _dense_dim(func, input, dim), [_for_each_row(func, input, a) for a in (index, *args)]
-    kwargs = {name: _for_each_row(func, input, a) for name, a in kwargs.items()}
-    return like(input, func(unwrap(input), dim, *rest, **kwargs))
-
-
-@rule("cumprod cummax cummin logcumsumexp")
-def scan(func: Function, input: RaggedTensor, dim: int, **options: Any) -> Any:
-    return each(func(unwrap(input), _dense_dim(func, input, dim), **options), lambda part: like(input, part))
-
-
-@rule("glu")
-def glu(func: Function, input: RaggedTensor, dim: int = -1) -> RaggedTensor:
-    return like(input, func(unwrap(input), _dense_dim(func, input, dim)))
-
-
-@rule("repeat_interleave")
-def repeat_interleave(
-    func: Function, input: RaggedTensor, repeats: Any = None, dim: int | None = None, **options: Any
-) -> RaggedTensor:
-    return like(input, func(unwrap(input), repeats, _dense_dim(func, input, dim), **options))
+@rule("tril triu", takes_lengths=True)
+def triangle(func: Function, input: Any, diagonal: Any = 0) -> RaggedTensor:
+    if not is_ragged(input) or input.dim() < 2:
+        raise unsupported(func, "of a dense tensor or a vector")
+    batch, dims = Batch.of(input), [item_dim(func, input, -2), item_dim(func, input, -1)]
+    if batch.structure.leading <= dims[0] and type(diagonal) is not Length:
+        return batch.results(func(batch.rows, diagonal))
+    frame = Frame.of(batch)
+    row, column = (frame.rows_of(counting(batch, dim)) for dim in dims)
+    above = column - row - (frame.rows_of_number(diagonal.on(input.device)) if type(diagonal) is Length else diagonal)
+    return batch.results(batch.rows.masked_fill(above > 0 if func.__name__ == "tril" else above < 0, 0))

@@ -1,4 +1,4 @@
-"""Gradients and hooks. Rules follow the values and bypass an intermediate wrapper's node, so these must too."""
+"""Gradients and hooks. They are those of the rows, wrapped."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,80 +6,173 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
-from ..._private import as_plain_tensors, with_rules
-from ..history import unwrap, wrap
-from ..layout import like, listed, max_length, operand
-from ..registry import Function, rule
+from ..._extension import _C
+from ..._private import as_plain_tensors, view_base, with_rules
+from ..aliasing import as_view
+from ..batch import Batch, is_ragged, unwrap, wrap
+from ..checks import listed
+from ..errors import Refused, unsupported
+from ..gradients import rows_of_gradient
+from ..operands import Frame
+from ..registry import Function, getters, rule
 from ..type import RaggedTensor
 
 
-def _tracked(x: Any) -> Any:
-    if not isinstance(x, RaggedTensor):
-        return x
-    with torch.enable_grad():
-        return unwrap(x)
+def _rows(x: Any) -> Any:
+    return unwrap(x) if is_ragged(x) else x
 
 
-def _target(x: Any) -> Any:
-    """What autograd delivers the gradient of ``x`` to."""
-    return x if not isinstance(x, RaggedTensor) or x.is_leaf else _tracked(x)
+def _edge_taken_over(x: Any) -> GradientEdge | None:
+    """If ``x`` is the output of a custom Function, say, then gradients may arrive there without passing its rows."""
+    node = _C.unwrap(x).grad_fn if is_ragged(x) else None
+    return GradientEdge(*node.next_functions[0]) if node is not None and node.name() == "UnwrapBackward" else None
 
 
 def _seed(output: Any, grad: Any) -> Any:
-    if grad is None or not isinstance(output, RaggedTensor):
+    if not is_ragged(output):
         return grad
-    return operand(output, grad).expand_as(output._data)
+    if grad is not None:
+        return Frame.of(output).rows_of(grad).expand_as(output._rows)
+    structure = output._structure
+    is_scalar = structure.hidden and not structure.dims and output._rows.shape[1:].numel() == 1
+    return torch.ones_like(output._rows) if is_scalar else None
 
 
-@rule("detach", Tensor.data.__get__)  # type: ignore[attr-defined]
+@rule("", *getters("grad_fn"))
+def grad_fn(func: Function, input: RaggedTensor) -> Any:
+    if not _C.is_following(input):
+        node = func(input)
+    else:
+        edge = _edge_taken_over(input)
+        node = input._rows.grad_fn if edge is None else edge.node
+    return None if node is None or node.name().endswith("AccumulateGrad") else node
+
+
+@rule("", *getters("is_leaf"))
+def is_leaf(func: Function, input: RaggedTensor) -> bool:
+    return grad_fn(Tensor.grad_fn.__get__, input) is None  # type: ignore[union-attr]
+
+
+@rule("requires_grad_", Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def set_requires_grad(func: Function, input: RaggedTensor, requires_grad: bool = True) -> RaggedTensor:
+    if requires_grad != input.requires_grad:
+        rows = unwrap(input)
+        if not rows.requires_grad and view_base(rows) is not rows:  # as a view, it would follow its base
+            input._rows = rows = rows.detach()
+        rows.requires_grad_(requires_grad)
+        _C.follow_rows(input)
+    return input
+
+
+@rule("detach", *getters("data"))
 def detach(func: Function, input: RaggedTensor) -> RaggedTensor:
-    return like(input, func(input._data))
+    if input._structure.items.are_stale:  # so that a module which holds one can still be moved or saved
+        return wrap(func(input._rows), input._structure)
+    return as_view(input, Batch(func(unwrap(input)), input._structure))
 
 
 @rule("detach_")
 def detach_(func: Function, input: RaggedTensor) -> RaggedTensor:
-    input._data, input._tracked, input._node = input._data.detach(), None, None
-    return func(input)
+    input._rows = unwrap(input).detach()
+    _C.follow_rows(input)
+    return input
 
 
 @rule("", Tensor.data.__set__)  # type: ignore[attr-defined]
 def set_data(func: Function, input: RaggedTensor, data: RaggedTensor) -> None:
-    if not isinstance(data, RaggedTensor) or (data.shape, data.dtype, data.device, data._dim) != (
-        input.shape,
-        input.dtype,
-        input.device,
-        input._dim,
+    if (
+        not is_ragged(input)
+        or not is_ragged(data)
+        or (data.shape, data.dtype, data.device) != (input.shape, input.dtype, input.device)
     ):
-        raise RuntimeError(
-            "The data of a RaggedTensor can only be set to a RaggedTensor of its shape, dtype and device."
-        )
-    operand(input, data)  # checks the lengths
-    input._data, input._tracked, input._node = data._data, None, None
+        raise Refused("The data of a RaggedTensor can only be set to a RaggedTensor of its shape, dtype and device.")
+    rows = Frame.of(input).rows_of(data)
+    unwrap(input).data, input._source = rows, None
+    vars(input).pop("_data", None)
 
 
 @rule("", Tensor.grad.__set__)  # type: ignore[union-attr]
 def set_grad(func: Function, input: RaggedTensor, grad: Tensor | None) -> None:
-    if grad is not None and not isinstance(grad, RaggedTensor):
-        raise TypeError("The grad of a RaggedTensor must be a RaggedTensor or None.")
-    values = operand(input, grad)  # checks the lengths
-    func(input, grad if grad is None or grad._dim == input._dim else like(input, values))
+    if not is_ragged(input) or (grad is not None and not is_ragged(grad)):
+        raise TypeError("The grad of a RaggedTensor must be a RaggedTensor or None, and only of one.")
+    unwrap(input).grad = Frame.of(input).rows_of(grad)
 
 
-@rule("backward")
-def backward(
-    func: Function,
-    input: Tensor,
-    gradient: Any = None,
-    retain_graph: Any = None,
-    create_graph: bool = False,
-    inputs: Any = None,
-) -> None:
-    targets = None if inputs is None else [_target(x) for x in listed(inputs)]
-    output, seed = _tracked(input), _seed(input, gradient)
+@rule("", *getters("grad"))
+def get_grad(func: Function, input: RaggedTensor) -> Tensor | None:
+    rows = input._rows
+    grad = vars(input).get("_retained", [None])[0] if not rows.is_leaf and not rows.retains_grad else rows.grad
+    return None if grad is None else wrap(grad, input._structure)
+
+
+@rule("retain_grad")
+def retain_grad(func: Function, input: RaggedTensor) -> None:
+    if _edge_taken_over(input) is None:
+        return unwrap(input).retain_grad()
+    if "_retained" not in vars(input):
+        kept: list[Any] = vars(input).setdefault("_retained", [None])
+
+        def keep(grad: Tensor) -> None:
+            kept[0] = grad.clone() if kept[0] is None else kept[0] + grad
+
+        _hook_rows(input, keep)
+
+
+@rule("", *getters("retains_grad"))
+def retains_grad(func: Function, input: RaggedTensor) -> bool:
+    return input._rows.retains_grad or "_retained" in vars(input)
+
+
+def _hook_rows(input: RaggedTensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
+    rows, structure = unwrap(input), input._structure
+    if (edge := _edge_taken_over(input)) is None:
+        rows.grad_fn  # noqa: B018  (torch crashes if a view gets a hook while its node is out of date)
+        return rows.register_hook(hook)
+    slot = edge.output_nr
+
+    def before_node(grads: Any) -> Any:
+        with as_plain_tensors():
+            result = None if grads[slot] is None else hook(rows_of_gradient(grads[slot], structure))
+            return None if result is None else (*grads[:slot], wrap(result, structure), *grads[slot + 1 :])
+
+    return edge.node.register_prehook(before_node)
+
+
+@rule("register_hook")
+def register_hook(func: Function, input: RaggedTensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
+    structure = input._structure
+
+    def on_rows(rows: Tensor | None) -> Tensor | None:
+        with with_rules():
+            result = None if rows is None else hook(wrap(rows, structure))
+        if result is not None and not is_ragged(result) and not structure.hidden:
+            raise TypeError(f"A hook on a RaggedTensor must return one or None, but got {type(result).__name__}.")
+        with as_plain_tensors():
+            return None if result is None else rows_of_gradient(result, structure)
+
+    return _hook_rows(input, on_rows)
+
+
+@rule("register_post_accumulate_grad_hook")
+def register_post_accumulate_grad_hook(func: Function, input: RaggedTensor, hook: Callable[[Tensor], None]) -> Any:
+    structure = input._structure
+    return func(unwrap(input), lambda rows: hook(wrap(rows, structure)))
+
+
+@rule("backward", torch.autograd.backward)
+def backward(func: Function, *args: Any, inputs: Any = None, **options: Any) -> None:
+    outputs, *rest = args
+    seeds = rest.pop(0) if rest else options.pop("gradient" if func is Tensor.backward else "grad_tensors", None)
+    outputs = listed(outputs)
+    seeds = [
+        _seed(*pair) for pair in zip(outputs, [None] * len(outputs) if seeds is None else listed(seeds), strict=True)
+    ]
+    targets = None if inputs is None else [_rows(x) for x in listed(inputs)]
+    outputs = [_rows(y) for y in outputs]
     with with_rules():
-        torch.autograd.backward(output, seed, retain_graph, create_graph, inputs=targets)
+        torch.autograd.backward(outputs, seeds, *rest, inputs=targets, **options)
 
 
 @rule("", torch.autograd.grad)
@@ -87,48 +180,19 @@ def grad(
     func: Function, outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **options: Any
 ) -> tuple[Any, ...]:
     outputs, inputs = listed(outputs), listed(inputs)
-    if grad_outputs is not None:
-        grad_outputs = [_seed(*pair) for pair in zip(outputs, listed(grad_outputs), strict=True)]
-    # A ragged leaf goes by its edge, or the call would come back here.
-    targets = [get_gradient_edge(x) if isinstance(x, RaggedTensor) and x.is_leaf else _tracked(x) for x in inputs]
-    outputs = [_tracked(y) for y in outputs]
+    hidden = [is_ragged(x) and x._structure.hidden for x in (*outputs, *inputs)]
+    if any(hidden) and not all(hidden) and not torch.compiler.is_compiling():  # autograd would sum over the items
+        raise unsupported(func, "with respect to a tensor that the items share")
+    seeds = [None] * len(outputs) if grad_outputs is None else listed(grad_outputs)
+    seeds = [_seed(*pair) for pair in zip(outputs, seeds, strict=True)]
+    targets = [_edge_taken_over(x) or _rows(x) for x in inputs]
+    outputs = [_rows(y) for y in outputs]
     with with_rules():
-        grads = func(outputs, targets, grad_outputs, **options)
+        grads = func(outputs, targets, seeds, **options)
         if materialize_grads:
             zeros = partial(torch.zeros_like, requires_grad=options["create_graph"])
             grads = [zeros(x) if g is None else g for x, g in zip(inputs, grads, strict=True)]
     return tuple(
-        like(x, g) if isinstance(x, RaggedTensor) and g is not None and not isinstance(g, RaggedTensor) else g
+        wrap(g, x._structure) if is_ragged(x) and g is not None and not is_ragged(g) else g
         for x, g in zip(inputs, grads, strict=True)
     )
-
-
-@rule("register_hook")
-def register_hook(func: Function, input: RaggedTensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
-    if input.is_leaf:
-        return func(input, hook)
-    rows = input._offsets, max_length(input), input._dim
-
-    def on_values(values: Tensor | None) -> Tensor | None:
-        result = None if values is None else hook(wrap(values, *rows))
-        if values is None or result is None:
-            return None
-        if not isinstance(result, RaggedTensor):
-            raise TypeError(f"A hook on a RaggedTensor must return one or None, but got {type(result).__name__}.")
-        with as_plain_tensors():
-            return operand(wrap(values, *rows), result)
-
-    return _tracked(input).register_hook(on_values)
-
-
-@rule("retain_grad", Tensor.retains_grad.__get__)  # type: ignore[attr-defined]
-def retain_grad(func: Function, input: RaggedTensor) -> Any:
-    return func(_target(input))
-
-
-@rule("", Tensor.grad.__get__)  # type: ignore[union-attr]
-def get_grad(func: Function, input: RaggedTensor) -> Tensor | None:
-    values = input._tracked
-    if values is None or not values.retains_grad:
-        return input.grad
-    return None if values.grad is None else like(input, values.grad)

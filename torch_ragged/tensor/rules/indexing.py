@@ -1,279 +1,355 @@
-"""Indexing, assignment and splitting. The ragged dim and index tensors give copies, and the rest views."""
+"""Indexing, assignment and splitting. As in dense code, numbers and slices give views, and tensors give copies."""
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import ops
-from ..._private import assume, is_compiling
-from ..checks import expected, longest, require_all
-from ..history import renew, unwrap, wrap
-from ..layout import check_writable, from_rows, like, offsets_from, operand, rows_of, total_rows, view_of, wrapped_dim
-from ..registry import Function, rule, unsupported
+from ..aliasing import as_view, dense_view, note_write, places_of, put, rows_to_write, view_of
+from ..arguments import has_numbers
+from ..batch import Batch, is_ragged, wrap, wrap_new
+from ..blocks import coordinates, per_row
+from ..checks import expected, known, listed, wrapped_dim
+from ..errors import unsupported
+from ..items import item_at, picked, unbound
+from ..keys import across_items, differs_by_item, gathered, indexed, is_everything, is_mask, looked_up, masked, span_of
+from ..length import Length, at_most
+from ..number import Number
+from ..operands import Frame
+from ..registry import Function, rule
+from ..reshaping import reshaped
+from ..sizes import ordinary
+from ..structure import Structure
 from ..type import RaggedTensor
-from .shape import unsqueeze
+from .reshape import per_item_view
 
-# Older losses refuse to compile unless they know that two data-dependent sizes are equal.
-_NEEDS_EQUAL_SIZES = torch.__version__ < "2.13"
-
-
-def is_everything(key: Any) -> bool:
-    return isinstance(key, slice) and key.start is None and key.stop is None and key.step is None
-
-
-def _rows_between(x: RaggedTensor, first: int, last: int) -> tuple[Tensor, int]:
-    """The values of the items [first, last), and the row at which they start."""
-    start: Any = x._offsets[first].item()
-    count: Any = (x._offsets[last] - x._offsets[first]).item()
-    if is_compiling():
-        assume(start >= 0)
-        assume(count >= 0)
-        assume(start + count <= total_rows(x))
-    return unwrap(x).narrow(x._dim - 1, start, count), start
-
-
-def _take_items(x: RaggedTensor, key: Any) -> Tensor:
-    count = x.shape[0]
-    if isinstance(key, slice):
-        if key.step in (None, 1):
-            first, last = (
-                default if b is None else max(b + count, 0) if b < 0 else min(b, count)
-                for b, default in ((key.start, 0), (key.stop, count))
-            )
-            values, start = _rows_between(x, first, last := max(first, last))
-            offsets = x._offsets[first : last + 1] - start
-            return wrap(values, offsets, longest(offsets.diff()), x._dim, x)
-        key = torch.arange(count, device=x.device)[key]
-    if isinstance(key, Tensor):
-        return from_rows(x, *ops.pick_items(rows_of(x), x._offsets, key.to(x.device)))
-    if not -count <= key < count:
-        raise IndexError(f"index {key} is out of range for a batch of {count} items.")
-    key = key + count if key < 0 else key
-    return _rows_between(x, key, key + 1)[0]
-
-
-def _take_rows(x: RaggedTensor, key: Any) -> Tensor:
-    if isinstance(key, slice):
-        rows, offsets = ops.slice(rows_of(x), x._offsets, key.start, key.stop, 1 if key.step is None else key.step)
-        if _NEEDS_EQUAL_SIZES and key.step is None and is_compiling():
-            from .. import _in_graph
-
-            rows = _in_graph.equate_trimmed(rows, x._offsets, key.start, key.stop)
-        return from_rows(x, rows, offsets)
-    if not isinstance(key, Tensor):
-        return ops.select(rows_of(x), x._offsets, key)
-    key = key.to(x.device)
-    if key.dtype == torch.bool:
-        mask = operand(x.positions(), key).expand(total_rows(x))
-        return from_rows(x, *ops.keep_rows(rows_of(x), x._offsets, mask))
-    rows = _row_numbers(x, torch.arange(x.shape[0], device=x.device)[:, None], key)
-    return rows_of(x)[rows].movedim(1, x._dim)
-
-
-def take(x: RaggedTensor, dim: int, key: Any) -> Tensor:
-    """``x`` indexed on one dim, by a number, a slice or a 1-D tensor."""
-    if isinstance(key, Tensor) and key.dim() != 1:
-        raise unsupported("indexing", f"by a tensor of {key.dim()} dims")
-    if dim == 0:
-        return _take_items(x, key)
-    if dim == x._dim:
-        return _take_rows(x, key)
-    values = unwrap(x)[(slice(None),) * (dim - 1) + (key,)]
-    return view_of(x, values, x._dim - (dim < x._dim and values.dim() < x._data.dim()))
-
-
-def _row_numbers(x: RaggedTensor, items: Tensor, positions: Tensor) -> Tensor:
-    """Where in the values the rows ``x[items, positions]`` are."""
-    items, positions = torch.broadcast_tensors(items.to(x.device), positions.to(x.device))
-    lengths = x._offsets.diff()[items]
-    inside = ((positions >= -lengths) & (positions < lengths)).flatten()
-    require_all(
-        inside,
-        "an index is out of range",
-        lambda i: (
-            f"item {items.flatten()[i]} has {lengths.flatten()[i]} rows, but the index is {positions.flatten()[i]}"
-        ),
-    )
-    return x._offsets[:-1][items] + torch.where(positions < 0, positions + lengths, positions)
+Keys = list[Any]
 
 
 def _key(key: Any, device: torch.device) -> Any:
-    if key is None or key is Ellipsis or isinstance(key, slice | int | torch.SymInt):
-        if isinstance(key, bool):
-            raise unsupported("indexing", "by True or False")
-        return key
+    if isinstance(key, bool):
+        raise unsupported("indexing", "by True or False")
+    if isinstance(key, slice):
+        bounds = [_key(bound, device) for bound in (key.start, key.stop, key.step)]
+        if any(isinstance(bound, Tensor) for bound in bounds):
+            raise unsupported("indexing", "by a slice whose bounds are tensors")
+        return slice(*bounds)
+    if key is None or key is Ellipsis or isinstance(key, int | torch.SymInt):
+        return ordinary(key)
     if not isinstance(key, Tensor):
+        if has_numbers(key) or any(isinstance(part, Tensor | slice | list | None) for part in listed(key)):
+            raise unsupported("indexing", "by a list of anything but numbers")
         key = torch.as_tensor(key, dtype=torch.int64 if isinstance(key, list) and not key else None, device=device)
-    return key.item() if key.dim() == 0 and key.dtype != torch.bool else key
+    if key.dim() > 0 or key.is_floating_point():
+        return key
+    if is_mask(key):
+        raise unsupported("indexing", "by True or False")
+    return Length(key._structure.items, Batch.of(key).rows.long().clone()) if is_ragged(key) else key.item()
 
 
-def keys_of(x: RaggedTensor, index: Any) -> list[Any]:
+def keys_of(x: Tensor, index: Any) -> Keys:
     """An entry for each dim that is indexed or passed over, and None for each new dim."""
     keys = [_key(key, x.device) for key in (index if isinstance(index, tuple) else (index,))]
-    used = sum([key.dim() if _is_mask(key) else 1 for key in keys if key is not None and key is not Ellipsis])
+    used = sum([key.dim() if is_mask(key) else 1 for key in keys if key is not None and key is not Ellipsis])
     if used > x.dim():
         raise IndexError(f"too many indices for a tensor of {x.dim()} dims")
     dots = [i for i, key in enumerate(keys) if key is Ellipsis]
     if len(dots) > 1:
-        raise IndexError("an index can only have a single ellipsis")
+        raise unsupported("indexing", "with more than one ellipsis")
     return [*keys[: dots[0]], *[slice(None)] * (x.dim() - used), *keys[dots[0] + 1 :]] if dots else keys
 
 
-def _is_mask(key: Any) -> bool:
-    return isinstance(key, Tensor) and key.dtype == torch.bool
+def _basic(batch: Batch, keys: Keys) -> tuple[Batch, dict[int, Tensor]]:
+    """Applies all keys but the tensors, and gives those with the dims that they then index."""
+    dim, tensors = 0, {}
+    for key in keys:
+        if key is None:
+            batch = batch.unsqueezed(dim)
+        elif isinstance(key, Tensor):
+            tensors[dim] = key
+            dim += key.dim() - 1 if is_mask(key) else 0
+        elif not is_everything(key):
+            batch = indexed(batch, dim, key)
+        dim += key is None or isinstance(key, slice | Tensor)
+    return batch, tensors
 
 
-def _on_values(x: RaggedTensor, keys: list[Any]) -> tuple[Any, ...] | None:
-    """The same index for the values, if it picks single rows from all over the batch and so gives a dense result."""
-    first: Any = keys[0] if keys else None
-    if _is_mask(first) and first.dim() > 1:
-        if x._dim != 1:
-            raise unsupported("indexing", "by a mask, with dims between the batch and the ragged dim,")
-        mask = operand(_stand_in(x, first.dim()), first)
-        return mask.expand(total_rows(x), *mask.shape[1:]), *keys[1:]
-    if len(keys) > x._dim and all(isinstance(key, Tensor) and not _is_mask(key) for key in keys[: x._dim + 1]):
-        return *keys[1 : x._dim], _row_numbers(x, first, keys[x._dim]), *keys[x._dim + 1 :]
+def _flat_rows(batch: Batch, rank: int) -> Tensor:
+    """With the first ``rank`` dims as one."""
+    return reshaped(batch.item(), [-1, *batch.sizes()[rank:]]).rows
+
+
+def _by_tensors(batch: Batch, tensors: dict[int, Tensor]) -> Batch | Tensor:
+    structure, (dim, first) = batch.structure, next(iter(tensors.items()))
+    batch_dim = structure.batch_dim
+    if is_mask(first) and first.dim() > 1 and dim == 0 == batch_dim and first.dim() >= structure.leading:
+        mask = (
+            Frame(structure, first.dim())
+            .all_rows_of(first)
+            .expand(batch.rows.shape[: first.dim() - len(structure.dims)])
+        )
+        rest = [tensors.get(d, slice(None)) for d in range(first.dim(), batch.dim())]
+        return _flat_rows(batch, first.dim())[(_flat_rows(Batch(mask, structure), first.dim()), *rest)]
+    if len(tensors) == 1 and first.dim() == 1:
+        if dim == batch_dim:
+            return picked(batch, first)
+        if is_mask(first) and dim in structure.dims:
+            return masked(batch, dim, first)
+        if is_mask(first) and not is_ragged(first):
+            return batch.with_rows(batch.rows[(slice(None),) * structure.rows_dim(dim) + (first,)])
+    if any(is_mask(x) or (is_ragged(x) and not structure.hidden) for x in tensors.values()):
+        raise unsupported("indexing", "by this mask, or by a ragged tensor that is no mask,")
+    if batch_dim in tensors:
+        return across_items(batch, tensors)
+    if batch_dim is None:
+        return gathered(batch, tensors)
+    if batch_dim > 0 or max(tensors) - dim >= len(tensors):
+        raise unsupported("indexing", "by tensors that would move the batch dim")
+    return gathered(batch.item(), {d - 1: x for d, x in tensors.items()}).with_batch(0)
+
+
+def _taken(batch: Batch, keys: Keys) -> Batch | Tensor:
+    batch, tensors = _basic(batch, keys)
+    return _by_tensors(batch, tensors) if tensors else batch
+
+
+def _item_key(structure: Structure, keys: Keys) -> int | None:
+    """Where the key is that picks one item, if there is one."""
+    if structure.batch_dim is None:
+        return None
+    dim = 0
+    for place, key in enumerate(keys):
+        if dim == structure.batch_dim and key is not None:
+            return None if isinstance(key, slice | Tensor) else place
+        dim += 0 if key is None else key.dim() if is_mask(key) else 1
     return None
 
 
-def _stand_in(x: RaggedTensor, rank: int) -> RaggedTensor:
-    """Has the first ``rank`` dims of ``x``, and no contents."""
-    return like(x, x._offsets.new_empty(()).expand(x._data.shape[: rank - 1]))
-
-
-@rule("__getitem__")
-def getitem(func: Function, input: Any, index: Any) -> Tensor:
-    if not isinstance(input, RaggedTensor):
-        if not isinstance(index, RaggedTensor) or _is_mask(index):
-            raise unsupported("indexing a dense tensor", "by anything but one ragged tensor of integers")
-        return like(index, input[unwrap(index)])
-    keys = keys_of(input, index)
-    if (on_values := _on_values(input, keys)) is not None:
-        return unwrap(input)[on_values]
-    if keys and keys[0] is not None and not isinstance(keys[0], slice | Tensor):
-        return _take_items(input, keys[0])[tuple(keys[1:])]
-    if len([key for key in keys if isinstance(key, Tensor)]) > 1 or any(isinstance(key, RaggedTensor) for key in keys):
-        raise unsupported("indexing", "by several tensors, or by a ragged one that is no mask,")
-    result: Any = input
-    dim = 0
+def _of_dense(table: Tensor, keys: Keys) -> Tensor:
+    """A dense tensor, indexed by ragged tensors, or inside per_item by lengths."""
+    indices, plain, dim = {}, [], 0
     for key in keys:
-        if key is None:
-            result = (
-                unsqueeze("indexing by None", result, dim)
-                if isinstance(result, RaggedTensor)
-                else result.unsqueeze(dim)
-            )
-        elif not is_everything(key):
-            result = (
-                take(result, dim, key) if isinstance(result, RaggedTensor) else result[(slice(None),) * dim + (key,)]
-            )
-        dim += key is None or isinstance(key, slice | Tensor)
-    return result
+        if isinstance(key, Tensor) or differs_by_item(key):
+            indices[dim], key = key, slice(None)
+        plain.append(key)
+        dim += key is None or isinstance(key, slice)
+    table = table[tuple(plain)]
+    if all(isinstance(key, Tensor) and not is_mask(key) for key in indices.values()):
+        return looked_up(table, indices).result()
+    shared = per_item_view(table, keys)
+    if any(isinstance(key, Tensor) for key in indices.values()):
+        raise unsupported("indexing a dense tensor", "by a mask, or by tensors and lengths together,")
+    if not all(isinstance(key, slice) for key in indices.values()):
+        return getitem(None, shared, tuple([indices.get(d, slice(None)) for d in range(table.dim())]))
+    return view_of(shared, lambda batch: _slices_of_shared(table, indices, batch.structure))
 
 
-@rule("__setitem__")
-def setitem(func: Function, input: Any, index: Any, value: Any) -> None:
-    if not isinstance(input, RaggedTensor):
+def _slices_of_shared(table: Tensor, keys: dict[int, slice], structure: Structure) -> Batch:
+    """By an index, since the gradient of a copy for each item would be a padded batch."""
+    spans = {dim: span_of(key, table.shape[dim]) for dim, key in keys.items()}
+    lengths = {d: n if type(n) is Length else Length.repeated(structure.items, n) for d, (_, n, _) in spans.items()}
+    result = structure.with_levels(list(lengths), lengths)
+    places = [
+        coordinates(result, d, table) * step + per_row(first, result, table) for d, (first, _, step) in spans.items()
+    ]
+    table = table.movedim(list(keys), list(range(len(keys))))
+    return Batch(table.index_select(0, places[0]) if len(places) == 1 else table[tuple(places)], result)
+
+
+@rule("__getitem__", takes_lengths=True)
+def getitem(func: Any, input: Any, index: Any) -> Tensor:
+    keys = keys_of(input, index)
+    if not is_ragged(input):
+        return _of_dense(input, keys)
+    if (place := _item_key(input._structure, keys)) is not None:
+        item, rest = item_at(Batch.of(input), keys[place]), (*keys[:place], *keys[place + 1 :])
+        if has_numbers(rest):
+            raise unsupported("indexing one item", "by a length")
+        copies = any(isinstance(key, Tensor) for key in rest)
+        return dense_view(item[rest] if rest else item, None if copies else input._source)
+    if not any(isinstance(key, Tensor) for key in keys):
+        return view_of(input, lambda batch: _basic(batch, keys)[0])
+    result = _taken(Batch.of(input), keys)
+    return result.result() if isinstance(result, Batch) else result
+
+
+@rule("__setitem__", takes_lengths=True)
+def setitem(func: Any, input: Any, index: Any, value: Any, accumulate: bool = False) -> None:
+    if not is_ragged(input):
         raise unsupported("assignment", "into a dense tensor")
-    check_writable(input)
-    keys, values, dim = keys_of(input, index), unwrap(input), input._dim
-    if any(key is None for key in keys):
-        raise unsupported("assignment", "with None in the index")
-    if (on_values := _on_values(input, keys)) is not None:
-        values[on_values] = value
-    elif keys and not isinstance(keys[0], slice | Tensor):
-        _take_items(input, keys[0])[tuple(keys[1:])] = value
+    keys, batch = keys_of(input, index), Batch(rows_to_write(input), input._structure)
+    if (place := _item_key(batch.structure, keys)) is not None:
+        item_at(batch, keys[place])[(*keys[:place], *keys[place + 1 :])] = value
+    elif len(keys) == 1 and is_mask(keys[0]) and not accumulate and _is_one_value(value):
+        mask = Batch.of(keys[0]) if is_ragged(keys[0]) else keys[0]
+        for _ in range(batch.dim() - mask.dim()):
+            mask = mask.unsqueezed(mask.dim()) if isinstance(mask, Batch) else mask[..., None]
+        _fill_where(batch, keys[0], mask, value)
+    elif all(_keeps_rows(batch, keys)) and not accumulate:
+        target = _basic(batch, keys)[0]
+        target.rows[...] = _value_for(target, value)
     else:
-        keys += [slice(None)] * (input.dim() - len(keys))
-        if len([key for key in keys if isinstance(key, Tensor)]) > 1:
-            raise unsupported("assignment", "by several index tensors")
-        _assign(input, keys, value.to(values.dtype) if isinstance(value, Tensor) else value, values, dim)
-    renew(input)
+        places: Any = places_of(batch, lambda numbers: _taken(numbers, keys))  # type: ignore[arg-type, return-value]
+        if isinstance(places, Batch):
+            places, value = places.rows, _value_for(places, value)
+        value = value.to(batch.rows) if isinstance(value, Tensor) else batch.rows.new_full((), value)
+        put(batch.rows, places, value, accumulate)
+    note_write(input)
 
 
-def _assign(x: RaggedTensor, keys: list[Any], value: Any, values: Tensor, dim: int) -> None:
-    if is_everything(keys[0]) and is_everything(keys[dim]):
-        values[tuple(keys[1:])] = operand(getitem(None, like(x, x._data), tuple(keys)), value)  # type: ignore[arg-type]
-        return
-    # The same index on each element's place in the values says where to write.
-    places: Any = getitem(None, like(x, torch.arange(values.numel(), device=x.device).view(values.shape)), tuple(keys))  # type: ignore[arg-type]
-    if isinstance(places, RaggedTensor):
-        places, value = places._data, operand(places, value)
-    value = value if isinstance(value, Tensor) else values.new_full((), value)
-    values.put_(places, value.expand(places.shape).clone())  # a clone, since `value` may be a view of `values`
+def _is_one_value(value: Any) -> bool:
+    return (
+        not isinstance(value, Number) and not is_ragged(value) and not (isinstance(value, Tensor) and value.dim() > 0)
+    )
+
+
+def _fill_where(batch: Batch, given: Tensor, mask: Any, value: Any) -> None:
+    sizes = given._structure.sizes(given._rows) if is_ragged(given) else given.shape  # type: ignore[attr-defined]
+    for dim, (size, own) in enumerate(zip(sizes, batch.sizes(), strict=False)):
+        if type(own) is not Length and (type(size) is Length or not expected(size == own)):
+            raise IndexError(f"The mask has size {size} on dim {dim}, but the tensor has {own}.")
+    if (
+        batch.structure.batch_dim is not None
+        and not is_ragged(given)
+        and given.dim() == 1
+        and batch.structure.batch_dim
+    ):
+        raise unsupported("assignment", "by this mask")
+    batch.rows.masked_fill_(Frame.of(batch).rows_of(mask).bool().to(batch.rows.device), value)
+
+
+def _keeps_rows(batch: Batch, keys: Keys) -> list[bool]:
+    """For each key, whether it gives a view of the rows."""
+    dims = itertools.accumulate([key is not None for key in keys], initial=0)
+    return [
+        key is None
+        or is_everything(key)
+        or (batch.is_dense(dim) and not isinstance(key, Tensor) and not differs_by_item(key))
+        for key, dim in zip(keys, dims, strict=False)
+    ]
+
+
+def _value_for(target: Batch, value: Any) -> Any:
+    frame = Frame.of(target)
+    if isinstance(value, Number):
+        return frame.rows_of_number(value.on(target.rows.device))
+    if not isinstance(value, Tensor | int | float | complex):
+        raise unsupported("assignment", f"of a {type(value).__name__}")
+    while (
+        isinstance(value, Tensor) and not is_ragged(value) and value.dim() > frame.rank and known(value.shape[0] == 1)
+    ):
+        value = value[0]
+    return frame.rows_of(value)
 
 
 @rule("index_put index_put_")
 def index_put(func: Function, input: Any, indices: Any, values: Tensor, accumulate: bool = False) -> RaggedTensor:
-    if not isinstance(input, RaggedTensor):
+    if not is_ragged(input):
         raise unsupported(func, "into a dense tensor")
     if func in (torch.index_put, Tensor.index_put):
-        input = like(input, unwrap(input).clone())
-    if (on_values := _on_values(input, list(indices))) is None:
-        if accumulate:
-            raise unsupported(func, "that accumulates without an index for each dim up to the ragged one")
-        setitem(func, input, tuple(indices), values)
-        return input
-    check_writable(input)
-    unwrap(input).index_put_(on_values, values, accumulate)
-    return renew(input)
+        input = wrap(Batch.of(input).rows.clone(), input._structure)
+    keys = keys_of(input, tuple(indices))
+    if accumulate and _item_key(input._structure, keys) is not None:
+        raise unsupported(func, "that accumulates into one item")
+    setitem(func, input, tuple(keys), values, accumulate)
+    return input
 
 
-@rule("select")
+def _on_dim(input: Tensor, dim: int, key: Any) -> Tensor:
+    if input.dim() == 0:
+        raise unsupported("indexing", "a tensor without dims")
+    return getitem(None, input, (slice(None),) * wrapped_dim(dim, input.dim()) + (key,))
+
+
+@rule("select", takes_lengths=True)
 def select(func: Function, input: RaggedTensor, dim: int, index: int) -> Tensor:
-    return take(input, wrapped_dim(dim, input.dim()), index)
+    return _on_dim(input, dim, index)
 
 
 @rule("index_select")
 def index_select(func: Function, input: Any, dim: int, index: Tensor) -> Tensor:
-    if isinstance(index, RaggedTensor):
+    if index.dim() != 1 and is_ragged(index):
         raise unsupported(func, "with a ragged index")
-    return take(input, wrapped_dim(dim, input.dim()), index.reshape(-1))
+    return _on_dim(input, dim, index if is_ragged(index) else index.reshape(-1))
 
 
-@rule("narrow")
-def narrow(func: Function, input: RaggedTensor, dim: int, start: int, length: int) -> Tensor:
-    dim = wrapped_dim(dim, input.dim())
-    size = input.shape[dim]
-    if not (
-        expected(length >= 0) and expected(start >= -size) and expected(start + length <= (0 if start < 0 else size))
-    ):
-        raise RuntimeError(f"narrow: start {start} and length {length} exceed the size {size} of dim {dim}.")
-    return take(input, dim, slice(start, None if start < 0 and start + length == 0 else start + length))
+@rule("narrow", takes_lengths=True)
+def narrow(func: Function, input: Any, dim: int, start: Any, length: Any) -> Tensor:
+    if isinstance(start, Tensor):
+        raise unsupported(func, "with a tensor as start")
+    sizes = input._structure.sizes(input._rows) if is_ragged(input) else input.shape
+    size = sizes[wrapped_dim(dim, input.dim())]
+    start = start + size if type(start) is not Length and known(start < 0) else start
+    for slack in (start, length, size - start - length):
+        if type(slack) is Length:
+            slack.as_size(f"narrow: start {start} and length {length} exceed the size {size} of dim {dim}, but")
+        elif not expected(slack >= 0):
+            raise RuntimeError(f"narrow: start {start} and length {length} exceed the size {size} of dim {dim}.")
+    return _on_dim(input, dim, slice(start, start + length))
 
 
-@rule("split split_with_sizes chunk tensor_split")
-def split(func: Function, input: RaggedTensor, *args: Any, dim: int = 0, **kwargs: Any) -> tuple[Tensor, ...]:
+def _split_points(func: Function, size: Length, how: Any) -> list[Any]:
+    """Where the parts of a ragged dim start and end. Python needs their number, so the items must agree on it."""
+    if isinstance(how, Tensor):
+        raise unsupported(func, "by a tensor")
+    if func.__name__ == "tensor_split":
+        if isinstance(how, list | tuple):
+            return [0, *how, None]
+        return [size // how * i + at_most(size % how, i) for i in range(how + 1)]
+    if isinstance(how, list | tuple):
+        ends = list(itertools.accumulate(how))
+        size.require_same(ends[-1] if type(ends[-1]) is Length else Length.repeated(size.items, ends[-1]))
+        return [0, *ends]
+    step = (size + (how - 1)) // how if func.__name__ == "chunk" else how
+    size.require(size.each > 0, f"{func.__name__}: an item is empty")
+    return [step * i for i in range(int((size + step - 1) // step) + 1)]
+
+
+@rule("split split_with_sizes chunk tensor_split", takes_lengths=True)
+def split(func: Function, input: Any, *args: Any, dim: int = 0, **kwargs: Any) -> tuple[Tensor, ...]:
     (how,) = args[:1] or kwargs.values()
-    dim = wrapped_dim(args[1] if len(args) > 1 else dim, input.dim())
-    if dim not in (0, input._dim):
-        return tuple(view_of(input, part) for part in func(unwrap(input), how, dim - 1))
-    if dim != 0:
-        raise unsupported(func, "of the ragged dim, whose items would split into different numbers of parts,")
-    parts, start = [], 0
-    for part in func(input._offsets[:-1], how, 0):
-        parts.append(_take_items(input, slice(start, start + part.shape[0])))
-        start += part.shape[0]
-    return tuple(parts)
+    input = per_item_view(input, how)
+    batch, dim = Batch.of(input), wrapped_dim(args[1] if len(args) > 1 else dim, input.dim())
+    if input.dim() == 0 or is_ragged(how) or (has_numbers(how) and dim not in batch.structure.dims):
+        raise unsupported(func, "of a fixed size by lengths")
+    if batch.is_dense(dim):
+        return tuple(
+            as_view(input, batch.with_rows(part)) for part in func(batch.rows, how, batch.structure.rows_dim(dim))
+        )
+    if dim == batch.structure.batch_dim:
+        points = list(itertools.accumulate([len(part) for part in func(batch.offsets()[:-1], how, 0)], initial=0))
+    else:
+        points = _split_points(func, batch.structure.length(dim), how)
+    return tuple(_on_dim(input, dim, slice(*bounds)) for bounds in itertools.pairwise(points))
 
 
 @rule("unbind")
 def unbind(func: Function, input: RaggedTensor, dim: int = 0) -> tuple[Tensor, ...]:
-    dim = wrapped_dim(dim, input.dim())
-    if dim == input._dim:
-        raise unsupported(func, "of the ragged dim")
-    if dim != 0:
-        return tuple(view_of(input, part, input._dim - (dim < input._dim)) for part in unwrap(input).unbind(dim - 1))
-    return unwrap(input).split_with_sizes(input._offsets.diff().tolist(), input._dim - 1)
+    batch, dim = Batch.of(input), wrapped_dim(dim, input.dim())
+    structure = batch.structure
+    if input.dim() == 0:
+        raise unsupported(func, "of a tensor without dims")
+    if dim == structure.batch_dim:
+        items = unbound(batch)
+        return items if input._source is None else tuple(map(dense_view, items, itertools.repeat(input._source)))
+    if dim in structure.dims:
+        return tuple(_on_dim(input, dim, i) for i in range(structure.length(dim)))
+    smaller = structure.removed([dim])
+    return tuple(as_view(input, Batch(part, smaller)) for part in batch.rows.unbind(structure.rows_dim(dim)))
 
 
 @rule("masked_select")
 def masked_select(func: Function, input: Any, mask: Tensor) -> RaggedTensor:
-    x = input if isinstance(input, RaggedTensor) else mask
-    assert isinstance(x, RaggedTensor)
-    if x._dim != 1:
-        raise unsupported(func, "with dims between the batch and the ragged dim")
-    values, keep = torch.broadcast_tensors(operand(x, input), operand(x, mask))
-    lengths = ops.sum(keep if keep.dim() == 1 else keep.flatten(1).sum(1), x._offsets)
-    return wrap(values.masked_select(keep), offsets_from(lengths), longest(lengths), 1)
+    frame = Frame.common([input, mask])
+    structure = frame.structure
+    if structure.batch_dim:
+        raise unsupported(func, "unless the batch is dim 0")
+    parts = torch.broadcast_tensors(frame.all_rows_of(input), frame.all_rows_of(mask))
+    values, keep = (reshaped(Batch(part, structure).item(), [-1]) for part in parts)
+    if not keep.structure.dims:
+        values, keep = values.widened(0), keep.widened(0)
+    rows = values.rows.masked_select(keep.rows)
+    length = Length.of_sizes(structure.items, ops.sum(keep.rows, keep.offsets()), None, rows.shape[0])
+    return wrap_new(rows, Structure(structure.items, (length,), (0,), None).with_batch(structure.batch_dim))

@@ -1,5 +1,7 @@
-"""Joining and padding, on the batch, the ragged dim or a dense dim."""
+"""Joining and padding, on the batch, a ragged dim or a dense dim."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,130 +11,161 @@ from torch import Tensor
 from ... import ops
 from ..._private import builtin_pad
 from ...ops._common import Number
-from ..blocks import assembled, blocks_of, widened
-from ..checks import known, larger, require_all, total_of
+from ..arguments import has_numbers
+from ..batch import Batch, first_structure, is_ragged
+from ..blocks import lines_along, with_last
+from ..checks import expected, known, wrapped_dim
 from ..constructors import as_nested_tensor
-from ..history import unwrap, wrap
-from ..layout import (
-    as_ragged,
-    from_rows,
-    leading,
-    like,
-    listed,
-    max_length,
-    offsets_from,
-    operand,
-    rows_of,
-    total_rows,
-    wrapped_dim,
-)
-from ..registry import Function, rule, unsupported
-from ..type import RaggedTensor
-from .shape import unsqueeze
+from ..errors import unsupported
+from ..items import joined
+from ..length import Length, Size, at_least, at_most
+from ..number import Items
+from ..operands import Frame, common_structure
+from ..registry import Function, rule
+from ..structure import Structure
+from .reshape import per_item_view
 
 
-def _differing_dims(tensors: Sequence[Any]) -> list[int]:
-    """The dims on which the items of all these batches differ."""
-    ragged = [d for x in tensors if isinstance(x, RaggedTensor) for d in listed(x._dim)]
-    shape = tensors[0].shape
-    return [d for d in range(1, len(shape)) if d in ragged or any(known(x.shape[d] != shape[d]) for x in tensors)]
+def _as_operand(x: Any, frame: Frame, dim: int) -> Batch:
+    """``x`` with the ragged dims of ``frame``, and with its own size on ``dim``. Nothing is broadcast."""
+    structure = frame.structure
+    if not is_ragged(x):
+        spans = [d for d in structure.special_dims if structure.hidden or not expected(x.shape[d] == structure.form[d])]
+        if spans and (structure.hidden or not all(known(x.shape[d] == 1) for d in spans)):
+            raise unsupported("cat", f"with a dense tensor of shape {tuple(x.shape)}, which does not cover all rows,")
+        return Batch(frame.all_rows_of(x), structure)
+    batch = Batch.of(x)
+    own = batch.structure
+    if own.batch_dim != structure.batch_dim or sorted(set(own.dims) - {dim}) != sorted(structure.dims):
+        raise RuntimeError(
+            f"cat: a tensor of shape {tuple(batch.sizes())} does not have the ragged dims of the others."
+        )
+    for d in structure.dims:
+        structure.length(d).require_same(own.length(d))
+    if not expected(own.items.count == structure.items.count):
+        raise RuntimeError(f"cat: the batches have {structure.items.count} and {own.items.count} items.")
+    return with_last(batch, [*structure.dims, *[dim] * (dim in own.dims)])
 
 
-def _cat_blocks(batches: list[RaggedTensor], dims: list[int]) -> RaggedTensor:
-    parts = [widened(blocks_of(x), dims) for x in batches]
-    extents = parts[0].extents
-    for part in parts:
-        extents = tuple([larger(a, b) for a, b in zip(extents, part.extents, strict=True)])
-    values, sizes = ops.cat([part.values for part in parts], -1), ops.cat([part.sizes for part in parts])
-    return assembled(values, sizes, dims, extents)
+def concatenated(tensors: Sequence[Any], dim: int) -> Batch:
+    """Within each item."""
+    structures = [x._structure for x in tensors if is_ragged(x)]
+    others = [own.with_levels([d for d in own.dims if d != dim]) if dim in own.dims else own for own in structures]
+    frame = Frame(common_structure(others), tensors[0].dim())
+    parts = [_as_operand(x, frame, dim) for x in tensors]
+    if all(part.is_dense(dim) for part in parts):
+        return Batch(ops.cat([part.rows for part in parts], frame.structure.rows_dim(dim)), frame.structure)
+    parts = [part.widened(dim) for part in parts]
+    device = parts[0].rows.device
+    rows, _ = ops.cat_items([part.rows for part in parts], [part.structure.line_offsets(1, device) for part in parts])
+    sizes = [part.structure.length(dim) for part in parts]
+    length = functools.reduce(operator.add, [size if size.constant is None else size.constant for size in sizes])
+    length = length if type(length) is Length else Length.repeated(frame.structure.items, length)
+    structure = frame.structure.with_levels([*frame.structure.dims, dim], {dim: length})
+    structure.count.note_total(rows.shape[0])
+    return Batch(rows, structure)
 
 
 @rule("cat concat concatenate", torch.ops.ragged.cat, torch.ops.ragged.cat.default)
-def cat(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> RaggedTensor:
-    tensors = [as_nested_tensor(x) if x.is_nested and not isinstance(x, RaggedTensor) else x for x in tensors]
-    tensors = [x for x in tensors if isinstance(x, RaggedTensor) or x.dim() != 1 or not known(x.shape[0] == 0)]
-    first = next(x for x in tensors if isinstance(x, RaggedTensor))
-    dim, ragged_dim = wrapped_dim(dim, first.dim()), first._dim
-    if dim == 0 and all(x.dim() == first.dim() for x in tensors) and len(dims := _differing_dims(tensors)) > 1:
-        return _cat_blocks([x if isinstance(x, RaggedTensor) else as_ragged(x, dims[0]) for x in tensors], dims)
-    if any(isinstance(x, RaggedTensor) and isinstance(x._dim, tuple) for x in tensors):
-        raise unsupported(func, "with several ragged dims, other than of one rank along the batch,")
-    for i, x in enumerate(tensors):
-        if x.dim() != first.dim() or (isinstance(x, RaggedTensor) and x._dim != ragged_dim):
-            raise RuntimeError(
-                f"cat: tensor {i} of shape {tuple(x.shape)} does not fit shape {tuple(first.shape)}, "
-                f"ragged on dim {ragged_dim}."
-            )
-    if dim not in (0, ragged_dim):
-        first = leading(tensors)
-        rows = [total_rows(first) if d == ragged_dim else -1 for d in range(1, first.dim())]
-        return like(
-            first,
-            ops.cat(
-                [operand(first, x) if isinstance(x, RaggedTensor) else operand(first, x).expand(rows) for x in tensors],
-                dim - 1,
-            ),
-        )
-    batches = [x if isinstance(x, RaggedTensor) else as_ragged(x, ragged_dim) for x in tensors]
-    if dim == ragged_dim:
-        return from_rows(first, *ops.cat_items([rows_of(x) for x in batches], [x._offsets for x in batches]))
-    length = 0
-    for x in batches:
-        length = larger(length, max_length(x))
-    offsets = offsets_from(ops.cat([x._offsets.diff() for x in batches]))
-    return wrap(ops.cat([unwrap(x) for x in batches], ragged_dim - 1), offsets, length, ragged_dim)
+def cat(func: Function, tensors: Sequence[Any], dim: int = 0) -> Tensor:
+    tensors = [as_nested_tensor(x) if not is_ragged(x) and x.is_nested else x for x in tensors]
+    kept = [x for x in tensors if is_ragged(x) or x.dim() != 1 or not known(x.shape[0] == 0)]
+    structure, rank = first_structure(*kept), next(filter(is_ragged, kept)).dim()
+    dim = wrapped_dim(dim, rank)
+    for i, x in enumerate(kept):
+        if x.dim() != rank or rank == 0 or (is_ragged(x) and x._structure.batch_dim != structure.batch_dim):
+            raise RuntimeError(f"cat: tensor {i} of shape {tuple(x.shape)} does not fit a ragged one of {rank} dims.")
+    if dim == structure.batch_dim:
+        result = joined([Batch.of(x) if is_ragged(x) else _dense_items(x, dim) for x in kept])
+    else:
+        result = concatenated(kept, dim)
+    dtype = functools.reduce(torch.promote_types, [x.dtype for x in (tensors if structure.hidden else kept)])
+    return result.with_rows(result.rows.to(dtype)).result()
+
+
+def _dense_items(x: Tensor, batch_dim: int) -> Batch:
+    return Batch(x.movedim(batch_dim, 0), Structure(Items(x.shape[batch_dim], x.device), batch_dim=batch_dim))
 
 
 @rule("stack")
-def stack(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> RaggedTensor:
-    return cat(
-        func, [unsqueeze(func, x, dim) if isinstance(x, RaggedTensor) else x.unsqueeze(dim) for x in tensors], dim
-    )
+def stack(func: Function, tensors: Sequence[Any], dim: int = 0) -> Tensor:
+    dim = wrapped_dim(dim, tensors[0].dim() + 1)
+    ragged_dims = {tuple(sorted(x._structure.dims)) for x in tensors if is_ragged(x)}
+    if len(ragged_dims) > 1:
+        raise unsupported(func, "of tensors that are ragged on different dims")
+    return cat(func, [Batch.of(x).unsqueezed(dim).result() if is_ragged(x) else x.unsqueeze(dim) for x in tensors], dim)
 
 
-@rule("constant_pad_nd", torch.ops.ragged.constant_pad_nd, torch.ops.ragged.constant_pad_nd.default)
-def constant_pad_nd(func: Any, input: RaggedTensor, pad: Sequence[int], value: Number = 0) -> RaggedTensor:
-    rank, at = input.dim(), 2 * (input.dim() - 1 - input._dim)
+def _pads_by_dim(func: Function, batch: Batch, pad: Sequence[Size]) -> dict[int, tuple[Any, Any]]:
+    pad, rank = list(pad), batch.dim()
     if len(pad) % 2 or len(pad) > 2 * rank:
         raise RuntimeError(f"pad must hold two numbers for each of at most {rank} dims, but is {tuple(pad)}.")
-    pads = [*pad, *[0] * (2 * rank - len(pad))]
-    if pads[-2] != 0 or pads[-1] != 0:
+    pairs = {rank - 1 - i // 2: (pad[i], pad[i + 1]) for i in range(0, len(pad), 2)}
+    pairs = {d: pair for d, pair in pairs.items() if has_numbers(pair) or not all(known(n == 0) for n in pair)}
+    if batch.structure.batch_dim in pairs:
         raise unsupported(func, "of the batch dim")
-    left, right = pads[at], pads[at + 1]
-    pads[at] = pads[at + 1] = 0
-    if left == 0 and right == 0:
-        return like(input, ops.constant_pad_nd(unwrap(input), pads[:-2], value))
-    if any(amount != 0 for amount in pads):
-        input = like(input, ops.constant_pad_nd(unwrap(input), pads[:-2], value))
-    return from_rows(
-        input,
-        *ops.pad_items(rows_of(input), input._offsets, left, right, value),
-        larger(max_length(input) + left + right, 0),
-    )
+    return pairs
 
 
-@rule("pad", builtin_pad)
-def pad(
-    func: Function, input: RaggedTensor, pad: Sequence[int], mode: str = "constant", value: Any = None
-) -> RaggedTensor:
+def _with_length(batch: Batch, dim: int, length: Any) -> tuple[Structure, Tensor]:
+    """The structure after ``dim``, which is the last ragged one, gets ``length``, and the offsets of its lines."""
+    structure = batch.structure.with_length(dim, length.as_size("pad"))
+    return structure, structure.line_offsets(1, batch.rows.device)
+
+
+def padded_along(batch: Batch, dim: int, left: Size, right: Size, value: Number) -> Batch:
+    batch, offsets = lines_along(batch.widened(dim), dim)
+    size = batch.structure.length(dim)
+    (size + at_most(left, 0) + at_most(right, 0)).as_size("pad: an item has too few rows to crop, and")
+    structure, new_offsets = _with_length(batch, dim, size + (left + right))
+    if type(left) is not Length:
+        return Batch(ops.shift_items(batch.rows, offsets, new_offsets, left, value, structure.total), structure)
+    if value != 0 or len(structure.dims) > 1:
+        raise unsupported("pad", "on the left by a length, other than with zeros on one ragged dim,")
+    firsts = -left.on(batch.rows.device)
+    return Batch(ops.take_steps(batch.rows, offsets, new_offsets, firsts, 1, structure.total), structure)
+
+
+@rule("constant_pad_nd", torch.ops.ragged.constant_pad_nd, torch.ops.ragged.constant_pad_nd.default, takes_lengths=True)
+def constant_pad_nd(func: Any, input: Any, pad: Sequence[Size], value: Number = 0) -> Tensor:
+    if has_numbers(value):
+        raise unsupported(func, "with a length as the value")
+    batch = Batch.of(per_item_view(input, pad))
+    pairs = _pads_by_dim(func, batch, pad)
+    ragged = {d: pair for d, pair in pairs.items() if d in batch.structure.dims or has_numbers(pair)}
+    if len(ragged) < len(pairs) or not pairs:
+        dense = [d for d in reversed(range(batch.dim())) if batch.is_dense(d)]
+        amounts = [n for d in dense for n in ((0, 0) if d in ragged else pairs.get(d, (0, 0)))]
+        batch = batch.with_rows(ops.constant_pad_nd(batch.rows, amounts, value))
+    for dim, (left, right) in ragged.items():
+        batch = padded_along(batch, dim, left, right, value)
+    return batch.result()
+
+
+def extended(batch: Batch, dim: int, left: int, right: Size, mode: str) -> Batch:
+    """Padded with its own rows. An empty item has none to repeat, and stays empty."""
+    was_dense = batch.is_dense(dim) and type(right) is not Length
+    batch, offsets = lines_along(batch.widened(dim), dim)
+    size = batch.structure.length(dim)
+    if type(left) is Length or left < 0 or (type(right) is not Length and right < 0):
+        raise unsupported("pad", f"in mode '{mode}' by {(left, right)}")
+    right = right.as_size("pad") if type(right) is Length else right
+    least = 1 if mode == "replicate" else at_least(at_least(right, left) + (mode == "reflect"), 1)
+    enough = size.each >= (least.on(size.each.device) if type(least) is Length else least)
+    size.require(enough | (size.each == 0), f"pad: mode '{mode}' needs {least} rows")
+    structure, new_offsets = _with_length(batch, dim, size + at_most(size, 1) * (left + right))
+    result = Batch(ops.extend_items(batch.rows, offsets, new_offsets, left, mode, structure.total), structure)
+    return result.narrowed(size.constant + left + right) if was_dense else result
+
+
+@rule("pad", builtin_pad, takes_lengths=True)
+def pad(func: Function, input: Any, pad: Sequence[Size], mode: str = "constant", value: Any = None) -> Tensor:
     if mode == "constant":
         return constant_pad_nd(func, input, pad, 0 if value is None else value)
-    if len(pad) // 2 < input.dim() - input._dim:
-        return like(input, func(unwrap(input)[None], pad, mode, value)[0])
-    if len(pad) != 2 or min(pad) < 0 or mode not in ("reflect", "replicate", "circular"):
-        raise unsupported(func, f"of the ragged dim in mode '{mode}' by {tuple(pad)}")
-    lengths, least = input._offsets.diff(), 1 if mode == "replicate" else max(max(pad) + (mode == "reflect"), 1)
-    require_all(
-        (lengths >= least) | (lengths == 0),
-        f"pad: mode '{mode}' needs {least} rows",
-        lambda i: f"item {i} has {lengths[i]}",
-    )
-    padded = lengths + sum(pad) * (lengths > 0)  # an empty item has nothing to repeat
-    offsets, total = offsets_from(padded), total_of(padded)
-    row, last = ops.positions(offsets, total) - pad[0], ops.spread(lengths - 1, offsets, total)
-    if mode == "circular":
-        row = row % (last + 1)
-    else:
-        row = last - (last - row.abs()).abs() if mode == "reflect" else row.clamp_min(0).minimum(last)
-    rows = rows_of(input).index_select(0, row + ops.spread(input._offsets[:-1], offsets, total))
-    return from_rows(input, rows, offsets, max_length(input) + sum(pad))
+    batch = Batch.of(per_item_view(input, pad))
+    if value or not 1 <= batch.dim() - len(pad) // 2 <= 2:
+        raise RuntimeError(f"pad: mode '{mode}' takes no value, and pads all but the first one or two dims.")
+    pairs = _pads_by_dim(func, batch, pad)
+    for dim, (left, right) in pairs.items():
+        batch = extended(batch, dim, left, right, mode)
+    return (batch if pairs else batch.with_rows(batch.rows.clone())).result()

@@ -1,4 +1,4 @@
-"""Layers. Those that work on the last dims run on the values as they are."""
+"""Layers. Those that work on the last dims run on the rows as they are."""
 
 from typing import Any
 
@@ -6,39 +6,49 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..checks import expected
-from ..history import unwrap
-from ..layout import from_rows, like, operand, rows_of
-from ..registry import Function, rule, unsupported
+from ..aliasing import note_write, rows_to_write
+from ..batch import Batch, is_ragged, unwrap, wrap, wrap_new
+from ..errors import unsupported
+from ..operands import Frame
+from ..registry import Function, rule
 from ..type import RaggedTensor
-from .pointwise import in_place, pointwise
-from .reductions import reduced, vector_norm
-from .shape import broadcast_tensors, unflatten
+from .pointwise import pointwise
+from .products import matmul
+from .reductions import reduce_tensor, vector_norm
+from .reshape import broadcast_tensors
 
 
-def _check_ragged(func: Function, input: Any, weight: Tensor) -> None:
-    if not isinstance(input, RaggedTensor) or isinstance(weight, RaggedTensor):
-        raise unsupported(func, "with ragged parameters")
+def check_shared(func: Function, input: Any, *parameters: Any) -> None:
+    if not is_ragged(input) or any(map(is_ragged, parameters)):
+        raise unsupported(func, "with parameters that differ by item")
 
 
-@rule("linear")
-def linear(func: Function, input: RaggedTensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    _check_ragged(func, input, weight)
-    if input._dim < input._data.dim():
-        return like(input, func(unwrap(input), weight, bias))
-    raise unsupported(func, "on the ragged dim")
+@rule("linear", takes_lengths=True)
+def linear(func: Function, input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if type(weight) is RaggedTensor or type(bias) is RaggedTensor or input._structure.leading >= input.dim():
+        if weight.dim() != 2 or not (is_ragged(weight) and weight._structure.hidden and is_ragged(input)):  # type: ignore[attr-defined]
+            raise unsupported(func, "on a ragged dim, or with ragged parameters,")
+        result = matmul(torch.matmul, input, Batch.of(weight).permuted([1, 0]).result())
+        return result if bias is None else pointwise(torch.add, result, bias)
+    rows = unwrap(input)
+    return (wrap if rows.dim() == 2 else wrap_new)(func(rows, weight, bias), input._structure)
 
 
 @rule("embedding")
 def embedding(func: Function, input: Any, weight: Any, *args: Any, **kwargs: Any) -> RaggedTensor:
-    if isinstance(input, RaggedTensor):
-        return like(input, func(unwrap(input), weight, *args, **kwargs))
-    return like(weight, func(input, unwrap(weight), *args, **kwargs))  # torch.embedding takes the table first
+    ids, table = (weight, input) if func is torch.embedding else (input, weight)
+    check_shared(func, ids, table)
+    if ids._structure.hidden and (kwargs.get("scale_grad_by_freq") or (func is torch.embedding and any(args[1:2]))):
+        raise unsupported(func, "with scale_grad_by_freq")
+    operands = (table, unwrap(ids)) if func is torch.embedding else (unwrap(ids), table)
+    return wrap_new(func(*operands, *args, **kwargs), ids._structure)
 
 
 @rule("one_hot")
 def one_hot(func: Function, tensor: RaggedTensor, num_classes: int = -1) -> RaggedTensor:
-    return like(tensor, func(unwrap(tensor), num_classes))
+    if is_ragged(num_classes) or (tensor._structure.hidden and num_classes == -1):
+        raise unsupported(func, "without num_classes")
+    return wrap(func(unwrap(tensor), num_classes), tensor._structure)
 
 
 @rule("", F.embedding_bag)
@@ -51,144 +61,72 @@ def embedding_bag(
     per_sample_weights: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    _check_ragged(func, input, weight)
-    if offsets is not None or input.dim() != 2:
+    check_shared(func, input, weight)
+    batch = Batch.of(input)
+    bags = batch.structure.removed([1]) if batch.structure.dims == (1,) else None
+    if offsets is not None or input.dim() != 2 or bags is None or batch.rows.shape[1:] not in ((), (1,)):
         raise ValueError(
             f"embedding_bag: a ragged input must be (B, T), without offsets, but has shape {tuple(input.shape)}."
         )
-    options |= {"include_last_offset": True, "per_sample_weights": operand(input, per_sample_weights)}
-    return func(unwrap(input), weight, input._offsets.to(input.dtype), **options)
+    if batch.structure.hidden and options.get("scale_grad_by_freq"):
+        raise unsupported(func, "with scale_grad_by_freq")
+    weights = None if per_sample_weights is None else Frame.of(batch).all_rows_of(per_sample_weights).flatten()
+    options |= {"include_last_offset": True, "per_sample_weights": weights}
+    result = func(batch.rows.flatten(), weight, batch.offsets().to(input.dtype), **options)
+    return wrap_new(result[:, None] if bags.hidden else result, bags)
 
 
-def _standardised(x: RaggedTensor, dims: list[int], eps: float, centre: bool = True) -> RaggedTensor:
-    """Each item on its own, over ``dims``, which include the ragged one."""
-    wide = like(x, unwrap(x).to(torch.promote_types(x.dtype, torch.float32)))
-    if centre:
-        wide = pointwise(torch.sub, wide, reduced("mean", wide, dims, True, {}))
-    square = reduced("mean", pointwise(torch.square, wide), dims, True, {})
-    # An empty item's nan would reach no row, but would reach the gradients.
-    return like(x, unwrap(pointwise(torch.mul, wide, (square.masked_fill(_is_empty(x), 1) + eps).rsqrt())).to(x.dtype))
+def channels_second(func: Function, batch: Batch) -> Tensor:
+    """The rows as samples, with the channels as their dim 1."""
+    if batch.dim() < 2 or not batch.is_dense(1):
+        raise unsupported(func, "with a ragged dim or the batch as channels (transpose to (B, C, ...) first)")
+    return batch.rows.movedim(batch.structure.rows_dim(1), 1)
 
 
-def _is_empty(x: RaggedTensor) -> Tensor:
-    return (x._offsets.diff() == 0).view(-1, *[1] * (x.dim() - 1))
-
-
-def _affine(x: RaggedTensor, weight: Tensor | None, bias: Tensor | None, shape: Any) -> RaggedTensor:
-    x = x if weight is None else pointwise(torch.mul, x, weight.view(shape))
-    return x if bias is None else pointwise(torch.add, x, bias.view(shape))
-
-
-def _normalised_dims(func: Function, x: RaggedTensor, shape: Any) -> list[int]:
-    dims = list(range(x.dim() - len(shape), x.dim()))
-    if len(shape) >= x.dim() or not all(expected(x.shape[d] == size) for d, size in zip(dims, shape, strict=True)):
-        raise RuntimeError(f"{func.__name__}: normalized_shape {tuple(shape)} does not fit the shape {tuple(x.shape)}.")
-    return dims
-
-
-@rule("layer_norm")
-def layer_norm(
-    func: Function,
-    input: RaggedTensor,
-    normalized_shape: Any,
-    weight: Any = None,
-    bias: Any = None,
-    eps: float = 1e-5,
-    *_: Any,
-) -> RaggedTensor:
-    if len(normalized_shape) < input.dim() - input._dim:
-        return like(input, F.layer_norm(unwrap(input), normalized_shape, weight, bias, eps))
-    return _affine(
-        _standardised(input, _normalised_dims(func, input, normalized_shape), eps), weight, bias, normalized_shape
-    )
-
-
-@rule("rms_norm")
-def rms_norm(
-    func: Function, input: RaggedTensor, normalized_shape: Any, weight: Any = None, eps: float | None = None
-) -> RaggedTensor:
-    if len(normalized_shape) < input.dim() - input._dim:
-        return like(input, F.rms_norm(unwrap(input), normalized_shape, weight, eps))
-    eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
-    return _affine(
-        _standardised(input, _normalised_dims(func, input, normalized_shape), eps, centre=False),
-        weight,
-        None,
-        normalized_shape,
-    )
-
-
-def _channel_shape(func: Function, x: RaggedTensor) -> list[int]:
-    if x._dim == 1:
-        raise unsupported(func, "with the ragged dim as channels (transpose to (B, C, T) first)")
-    return [-1] + [1] * (x.dim() - 2)
-
-
-@rule("", F.group_norm)
-def group_norm(
-    func: Function, input: RaggedTensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
-) -> RaggedTensor:
-    shape = _channel_shape(func, input)
-    groups = unflatten(func, input, 1, (num_groups, -1))
-    return _affine(
-        like(input, unwrap(_standardised(groups, list(range(2, groups.dim())), eps)).flatten(0, 1)), weight, bias, shape
-    )
-
-
-@rule("", F.instance_norm)
-def instance_norm(
-    func: Function,
-    input: RaggedTensor,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> RaggedTensor:
-    if not use_input_stats:
-        return batch_norm(F.batch_norm, input, running_mean, running_var, weight, bias, False, momentum, eps)
-    if running_mean is not None:
-        raise unsupported(func, "that updates running statistics")
-    return group_norm(func, input, input.shape[1], weight, bias, eps)
-
-
-@rule("", F.batch_norm)
-def batch_norm(func: Function, input: RaggedTensor, *args: Any, **kwargs: Any) -> RaggedTensor:
-    """Each row is a sample, with the channels as its first dim."""
-    _channel_shape(func, input)
-    return from_rows(input, func(rows_of(input), *args, **kwargs))
+def from_channels_second(batch: Batch, rows: Tensor) -> Tensor:
+    return batch.results(rows.movedim(1, batch.structure.rows_dim(1)))
 
 
 @rule("prelu")
-def prelu(func: Function, input: RaggedTensor, weight: Tensor) -> RaggedTensor:
+def prelu(func: Function, input: RaggedTensor, weight: Tensor) -> Tensor:
+    check_shared(func, input, weight)
+    batch = Batch.of(input)
     if weight.numel() == 1:
-        return like(input, func(unwrap(input), weight))
-    return batch_norm(func, input, weight)
+        return batch.results(func(batch.rows, weight))
+    return from_channels_second(batch, func(channels_second(func, batch), weight))
 
 
-@rule("", F.dropout1d)
+@rule("", F.dropout1d, F.dropout2d, F.dropout3d)
 def drop_channels(
     func: Function, input: RaggedTensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> RaggedTensor:
-    _channel_shape(func, input)
-    keep = F.dropout(input._data.new_ones(input.shape[0], input.shape[1], *[1] * (input.dim() - 2)), p, training)
-    return in_place(Tensor.mul_, input, keep) if inplace else pointwise(torch.mul, input, keep)
+    if not training or p == 0:
+        return input
+    batch = Batch.of(input)
+    channels_second(func, batch)
+    if input.dim() != 2 + int(func.__name__[-2]) or 0 in batch.structure.dims:
+        raise unsupported(func, f"of {input.dim()} dims")
+    model = Batch(batch.rows, batch.structure.with_levels([]))
+    shape = [size if d < 2 else 1 for d, size in enumerate(batch.sizes()) if d != batch.structure.batch_dim]
+    keep = F.dropout(batch.rows.new_ones(batch.structure.items.count, *shape), p)
+    keep = Frame.of(batch).rows_of(model.with_rows(keep))
+    if not inplace:
+        return batch.results(batch.rows * keep)
+    rows_to_write(input).mul_(keep)
+    return note_write(input)
 
 
 @rule("normalize")
 def normalize(
     func: Function, input: RaggedTensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None
 ) -> RaggedTensor:
-    return pointwise(torch.div, input, _at_least(vector_norm(func, input, p, dim, True), eps), out=out)
-
-
-def _at_least(x: Tensor, low: float) -> Tensor:
-    return pointwise(torch.clamp_min, x, low) if isinstance(x, RaggedTensor) else x.clamp_min(low)
+    norm = vector_norm(func, input, p, dim, True)
+    return pointwise(
+        torch.div, input, pointwise(torch.clamp_min, norm, eps) if is_ragged(norm) else norm.clamp_min(eps), out=out
+    )
 
 
 @rule("cosine_similarity")
 def cosine_similarity(func: Function, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     a, b = (normalize(func, x, 2, dim, eps) for x in broadcast_tensors(func, x1, x2))
-    return reduced("sum", pointwise(torch.mul, a, b), dim, False, {})
+    return reduce_tensor("sum", pointwise(torch.mul, a, b), dim, False, {})

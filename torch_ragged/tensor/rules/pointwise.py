@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..blocks import assembled, blocks_of, reordered
-from ..history import renew, unwrap
-from ..layout import check_writable, finish, leading, like, operand, view_of
-from ..registry import Function, rule, unsupported
+from ..aliasing import note_write, rows_to_write
+from ..batch import Batch, each_tensor, is_ragged, unwrap, wrap
+from ..errors import unsupported
+from ..number import Number
+from ..operands import Frame
+from ..registry import Function, is_function, rule
 from ..type import RaggedTensor
 
 UNARY = """
@@ -34,58 +36,132 @@ ACTIVATIONS = """
 celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 rrelu selu silu softplus
 softshrink softsign tanhshrink threshold dropout alpha_dropout native_dropout
 """
-FILLS = "bernoulli cauchy copy exponential fill geometric log_normal normal random uniform zero clone"
-NAMES = f"{UNARY} {BINARY} {ACTIVATIONS} {FILLS}".split()
+NAMES = f"{UNARY} {BINARY} {ACTIVATIONS} bernoulli binomial clone fill normal poisson".split()
+IN_PLACE_ONLY = "cauchy_ copy_ exponential_ geometric_ log_normal_ random_ uniform_ zero_ "
 ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
 OPERATORS = [*ARITHMETIC, *(f"r{name}" for name in ARITHMETIC), *"eq ne lt le gt ge neg pos abs invert".split()]
 
 
-@rule(" ".join([*NAMES, *(f"__{name}__" for name in OPERATORS)]))
+_PLAIN_NUMBERS, _PLAIN_TENSORS = (int, float, bool), (Tensor, torch.nn.Parameter)
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+def _existing(names: list[str]) -> str:
+    """Not each function has an in-place form, nor each operator a reflected one."""
+    return " ".join(filter(is_function, names))
+
+
+def _finished(x: RaggedTensor, rows: Tensor, result: Any) -> Any:
+    if result is rows:  # such as dropout in evaluation
+        return x
+    if isinstance(result, Tensor):
+        return wrap(result, x._structure)
+    return result if result is NotImplemented else each_tensor(result, lambda part: wrap(part, x._structure))
+
+
+@rule(" ".join(NAMES) + " " + _existing([f"__{name}__" for name in OPERATORS]), takes_lengths=True)
 def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
     # The commonest calls first, since on a small batch the rule is most of their time.
-    if len(args) == 1 and not kwargs:
-        values = unwrap(args[0])
-        return finish(args[0], values, func(values))
-    if len(args) == 2 and not kwargs and isinstance(args[0], RaggedTensor):
-        x, other = args
-        if other is x or not isinstance(other, RaggedTensor):
-            values = unwrap(x)
-            return finish(x, values, func(values, values if other is x else operand(x, other)))
+    if not kwargs and type(x := args[0]) is RaggedTensor:
+        if len(args) == 1:
+            return _finished(x, rows := unwrap(x), func(rows))
+        if len(args) == 2:
+            kind = type(other := args[1])
+            if kind is RaggedTensor:
+                if other._structure is x._structure and other.dim() == x.dim():
+                    return _finished(x, rows := unwrap(x), func(rows, unwrap(other)))
+            elif kind in _PLAIN_NUMBERS or (
+                kind in _PLAIN_TENSORS and 0 < other.dim() <= x.dim() - x._structure.leading
+            ):
+                return _finished(x, rows := unwrap(x), func(rows, other))
     if kwargs.get("inplace"):
         return in_place(func, *args, **kwargs)
-    out = kwargs.pop("out", None)
-    x = leading([*args, *kwargs.values(), out] if kwargs or out is not None else args)
-    values = unwrap(x)
-    args = [values if a is x else operand(x, a) for a in args]  # type: ignore[assignment]
-    kwargs = {name: operand(x, a) for name, a in kwargs.items()} if kwargs else kwargs
-    if out is None:
-        return finish(x, values, func(*args, **kwargs))
-    if not isinstance(out, RaggedTensor):
+    if (out := kwargs.pop("out", None)) is not None:
+        return write_out(func, out, pointwise(func, *args, **kwargs))
+    kwargs.pop("memory_format", None)
+    operands = [*args, *kwargs.values()]
+    frame = Frame.common(operands)
+    rows, dtypes = _rows_of_all(frame, operands)
+    result = func(*rows[: len(args)], **dict(zip(kwargs, rows[len(args) :], strict=True)))
+    if result is NotImplemented or (result is rows[0] and is_ragged(operands[0])):
+        return operands[0] if result is rows[0] else result
+    return each_tensor(result, lambda part: wrap(part.to(dtypes.get(part.dtype, part.dtype)), frame.structure))
+
+
+def _rows_of_all(frame: Frame, operands: list[Any]) -> tuple[list[Any], dict[torch.dtype, torch.dtype]]:
+    """Also says which dtype of a result is to become which.
+
+    A number, or a tensor without dims, gives way to the dtype of a tensor with dims. Its rows have dims, and would not.
+    """
+    rows = [frame.rows_of(x) for x in operands]
+    weak = [i for i, x in enumerate(operands) if isinstance(x, Number) or (is_ragged(x) and x.dim() == 0)]
+    if not weak:
+        return rows, {}
+    strong = [x for x in operands if isinstance(x, Tensor) and (x.dim() > 0 or frame.rank == 0)]
+    strong_dtype = _promoted([x.dtype for x in strong])
+    device, dtypes = next((x.device for x in operands if isinstance(x, Tensor)), None), {}
+    for i in weak:
+        x = operands[i]
+        if isinstance(x, Number):
+            rows[i] = frame.rows_of_number(x.on(device or x.each.device))
+        stand_in = (0.0 if isinstance(x, float) else 0) if isinstance(x, Number) else torch.empty((), dtype=x.dtype)
+        dtype = torch.result_type(torch.empty(1, dtype=strong_dtype), stand_in)
+        # As in torch, a factor is not rounded to a half type first.
+        wide = torch.float32 if dtype in _HALF_TYPES and rows[i].dtype != dtype else dtype
+        rows[i], dtypes[wide] = rows[i].to(wide), dtype
+    if frame.rank == 0:
+        rows = [x.to(device)[None] if isinstance(x, Tensor) and x.dim() == 0 else x for x in rows]
+    return rows, dtypes
+
+
+def _promoted(dtypes: list[torch.dtype]) -> torch.dtype:
+    result = torch.bool
+    for dtype in dtypes:
+        result = torch.promote_types(result, dtype)
+    return result
+
+
+def write_out(func: Function, out: Any, result: Any) -> Any:
+    """Serves ``out=``."""
+    if not is_ragged(out) or not is_ragged(result):
         raise unsupported(func, "with a dense out=")
-    check_writable(out)
-    target, result = operand(x, out), func(*args, **kwargs)
-    if target.shape != result.shape or not torch.can_cast(result.dtype, target.dtype):
+    target, rows = rows_to_write(out), Frame.of(out).rows_of(result)
+    if target.shape != rows.shape or not torch.can_cast(rows.dtype, target.dtype):
         raise RuntimeError(f"out= is {out.dtype} of shape {tuple(out.shape)}, which cannot take the result.")
-    target.copy_(result)
-    return renew(out)
+    target.copy_(rows)
+    return note_write(out)
 
 
-@rule(" ".join([*(f"{name}_" for name in NAMES), *(f"__i{name}__" for name in ARITHMETIC)]))
+@rule(
+    IN_PLACE_ONLY + _existing([*(f"{name}_" for name in NAMES), *(f"__i{name}__" for name in ARITHMETIC)]),
+    takes_lengths=True,
+)
 def in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(input, RaggedTensor):
+    if not is_ragged(input):
         raise unsupported(func, "into a dense tensor")
-    check_writable(input)
-    func(unwrap(input), *[operand(input, a) for a in args], **{name: operand(input, a) for name, a in kwargs.items()})
-    return renew(input)
+    frame = Frame.of(input)
+
+    def rows_of(x: Any) -> Any:
+        return frame.rows_of_number(x.on(input.device)) if isinstance(x, Number) else frame.rows_of(x)
+
+    operands, options = [rows_of(x) for x in args], {name: rows_of(x) for name, x in kwargs.items()}
+    rows = rows_to_write(input)
+    if input._source is not None:  # dense code would refuse, or be lucky, where these overlap
+        operands = [x.clone() if isinstance(x, Tensor) and x is not rows else x for x in operands]
+    if func is Tensor.fill_ and any(isinstance(x, Tensor) and x.dim() > 0 for x in operands):
+        func = Tensor.copy_
+    func(rows, *operands, **options)
+    return note_write(input)
 
 
 @rule("", *(getattr(torch.nn.init, name) for name in ("uniform_", "normal_", "constant_")))
 def initialise(func: Function, tensor: RaggedTensor, **kwargs: Any) -> RaggedTensor:
-    func(tensor._data, **kwargs)
-    return tensor
+    with torch.no_grad():
+        func(rows_to_write(tensor), **kwargs)
+        return note_write(tensor)
 
 
-@rule("where")
+@rule("where", takes_lengths=True)
 def where(func: Function, *args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1:
         raise unsupported(func, "with only a condition")
@@ -94,45 +170,12 @@ def where(func: Function, *args: Any, **kwargs: Any) -> Any:
 
 @rule("isin bucketize")
 def lookup(func: Function, input: Any, *args: Any, **kwargs: Any) -> RaggedTensor:
-    if any(isinstance(table, RaggedTensor) for table in (*args, *kwargs.values())):
+    if any(map(is_ragged, (*args, *kwargs.values()))):
         raise unsupported(func, "with a ragged second argument")
-    return like(input, func(unwrap(input), *args, **kwargs))
+    return wrap(func(unwrap(input), *args, **kwargs), input._structure)
 
 
-@rule("empty_like zeros_like ones_like full_like rand_like randn_like randint_like")
-def fresh_like(
-    func: Function, input: RaggedTensor, *args: Any, requires_grad: bool = False, layout: Any = None, **kwargs: Any
-) -> Tensor:
-    if layout not in (None, torch.jagged, torch.strided):
-        raise unsupported(func, f"with layout {layout}")
-    result = input.with_values(func(input._data, *args, **kwargs))
-    return result.requires_grad_() if requires_grad else result
-
-
-@rule("real imag conj resolve_conj resolve_neg view_as_real view_as_complex")
-def complex_view(func: Function, input: RaggedTensor) -> RaggedTensor:
-    values = unwrap(input)
-    result = func(values)
-    if result.dim() < input._dim:
-        raise unsupported(func, "on the ragged dim")
-    return input if result is values else view_of(input, result)
-
-
-@rule("", Tensor.real.__get__, Tensor.imag.__get__)  # type: ignore[attr-defined]
-def complex_part(func: Function, input: RaggedTensor) -> RaggedTensor:
-    return complex_view(torch.real if func == Tensor.real.__get__ else torch.imag, input)  # type: ignore[attr-defined]
-
-
-@rule("equal allclose")
-def compare(func: Function, input: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
-    if not isinstance(input, RaggedTensor) or not isinstance(other, RaggedTensor):
-        raise unsupported(func, "with a dense tensor")
-    if func in (torch.equal, Tensor.equal):
-        if isinstance(input._dim, tuple) and isinstance(other._dim, tuple) and sorted(input._dim) == sorted(other._dim):
-            other = assembled(*reordered(blocks_of(other), input._dim))
-        return (
-            input._dim == other._dim
-            and torch.equal(input._offsets, other._offsets)
-            and torch.equal(input._data, other._data)
-        )
-    return func(input._data, operand(input, other), *args, **kwargs)
+def calculate(func: Function, *operands: Any, **options: Any) -> Batch:
+    """An elementwise step of another rule, on Batches and dense tensors."""
+    frame = Frame.common(operands)
+    return Batch(func(*map(frame.rows_of, operands), **options), frame.structure)

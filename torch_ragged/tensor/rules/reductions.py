@@ -1,4 +1,4 @@
-"""Reductions. Over the ragged dim they give a dense tensor, and over the whole batch they count real rows only."""
+"""Reductions. Over a ragged dim they work within each item, and over the whole batch they count real rows only."""
 
 import math
 from typing import Any
@@ -7,21 +7,29 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ..history import unwrap, wrap
-from ..layout import each, max_length, wrapped_dim
-from ..registry import Function, rule, unsupported
+from ..batch import Batch, each_tensor, widened_by_autocast
+from ..blocks import with_last
+from ..checks import wrapped_dims
+from ..errors import unsupported
+from ..registry import Function, rule
+from ..reshaping import reshaped
 from ..type import RaggedTensor
 from .pointwise import pointwise
+
+_WIDENED_BY_AUTOCAST = ("sum", "prod", "logsumexp", "vector_norm")
 
 
 def _norm(rows: Tensor, offsets: Tensor, order: float) -> Tensor:
     size = rows.abs()
+    if not size.is_floating_point():
+        raise RuntimeError(f"a norm needs a floating-point or complex tensor, but got {rows.dtype}.")
     if order in (math.inf, -math.inf):
         return ops.amax(size, offsets, 0) if order > 0 else ops.amin(size, offsets)
     if order == 0:
         return ops.sum(size != 0, offsets).to(size.dtype)
-    total = ops.sum(size.to(torch.promote_types(size.dtype, torch.float32)) ** order, offsets)
-    return _root(total, order).to(size.dtype)
+    wide = size.to(torch.promote_types(size.dtype, torch.float32))
+    powers = wide**order if order >= 1 or order < 0 else _root(wide, 1 / order)
+    return _root(ops.sum(powers, offsets), order).to(size.dtype)
 
 
 def _root(x: Tensor, order: float) -> Tensor:
@@ -29,12 +37,20 @@ def _root(x: Tensor, order: float) -> Tensor:
     return x ** (1 / order) if order < 0 else (x.masked_fill(x == 0, 1) ** (1 / order)).masked_fill(x == 0, 0)
 
 
-def _per_item(name: str, rows: Tensor, offsets: Tensor, options: dict[str, Any]) -> Any:
-    if options.get("dtype") is not None:
-        return _per_item(name, rows.to(options["dtype"]), offsets, options | {"dtype": None}).to(options["dtype"])
+def _deviation(rows: Tensor, offsets: Tensor, correction: float) -> Tensor:
+    """The variance needs twice the range of exponents."""
+    wide = torch.float32 if rows.dtype == torch.float16 else torch.promote_types(rows.dtype, torch.float64)
+    return _root(ops.var(rows.to(wide), offsets, correction), 2).to(rows.dtype.to_real())
+
+
+def _of_lines(name: str, rows: Tensor, offsets: Tensor, options: dict[str, Any]) -> Any:
+    if (dtype := options.get("dtype")) is not None:
+        result = _of_lines(name, rows.to(dtype), offsets, options | {"dtype": None})
+        return result if name == "vector_norm" else result.to(dtype)
     if name in ("var", "std", "var_mean", "std_mean"):
-        variance = ops.var(rows, offsets, options["correction"])
-        spread = variance if name.startswith("var") else _root(variance, 2)
+        if not (rows.is_floating_point() or rows.is_complex()):
+            raise RuntimeError(f"{name} needs a floating-point or complex tensor, but got {rows.dtype}.")
+        spread = (ops.var if name.startswith("var") else _deviation)(rows, offsets, options["correction"])
         return (spread, ops.mean(rows, offsets)) if name.endswith("_mean") else spread
     if name in ("max", "min"):
         return getattr(torch.return_types, name)(getattr(ops, name)(rows, offsets))
@@ -52,52 +68,88 @@ def _per_item(name: str, rows: Tensor, offsets: Tensor, options: dict[str, Any])
     return getattr(ops, name)(rows, offsets)
 
 
-def reduced(name: str, x: RaggedTensor, dim: Any, keepdim: bool, options: dict[str, Any]) -> Any:
-    """``name`` is that of a function in torch or torch.linalg, and ``options`` are its keyword arguments."""
-    dense = torch.linalg.vector_norm if name == "vector_norm" else getattr(torch, name)
-    values, rank, ragged_dim, single = unwrap(x), x.dim(), x._dim, not isinstance(dim, list | tuple)
-    if name in ("any", "all") and not single and len(dim) == 0:  # these reduce nothing, where the others reduce all
-        return wrap(dense(values, ()), x._offsets, max_length(x), ragged_dim)
-    if dim is None or (not single and len(dim) == 0):
-        result = dense(values, list(range(rank - 1))) if name == "logsumexp" else dense(values, **options)
-        return each(result, lambda part: part.reshape([1] * rank)) if keepdim else result
-    dims = sorted([wrapped_dim(d, rank) for d in ([dim] if single else dim)])
-    if len(set(dims)) != len(dims):
-        raise RuntimeError(f"{name}: a dim appears more than once in {tuple(dim)}.")
-    if 0 in dims and ragged_dim not in dims:
-        raise unsupported(name, "over the batch without the ragged dim")
-    if 0 in dims or ragged_dim not in dims:
-        inner = dims[0] - 1 if single else [d - 1 for d in dims if d != 0]
-        result = dense(values, dim=inner, **(options | {"keepdim": True} if keepdim else options))
-        if 0 in dims:
-            return each(result, lambda part: part[None]) if keepdim else result
-        place = ragged_dim if keepdim else ragged_dim - len([d for d in dims if d < ragged_dim])
-        return each(result, lambda part: wrap(part, x._offsets, max_length(x), place))
+def _dense(name: str) -> Function:
+    return torch.linalg.vector_norm if name == "vector_norm" else getattr(torch, name)
 
-    # Dense dims that are reduced too become more rows.
-    others, offsets = [d for d in dims if d != ragged_dim], x._offsets
-    if others or ragged_dim != 1:
-        values = values.movedim([d - 1 for d in (ragged_dim, *others)], list(range(len(dims)))).flatten(0, len(others))
-        offsets = offsets.long() * math.prod([x.shape[d] for d in others]) if others else offsets
-    result = _per_item(name, values, offsets, options)
-    return (
-        each(result, lambda part: part.reshape([1 if d in dims else x.shape[d] for d in range(rank)]))
-        if keepdim
-        else result
-    )
+
+def reduced(name: str, batch: Batch, dims: list[int], keepdim: bool = False, **options: Any) -> tuple[Any, Batch]:
+    """Over ``dims``, which do not include the batch. Gives the new rows, and a batch with their structure.
+
+    ``name`` is that of a function in torch or torch.linalg, and ``options`` are its keyword arguments.
+    """
+    structure = batch.structure
+    ragged = [d for d in structure.dims if d in dims]
+    if not ragged:
+        rows_dims = [structure.rows_dim(d) for d in dims]
+        options |= {"keepdim": True} if keepdim else {}
+        rows = _dense(name)(batch.rows, dim=rows_dims[0] if len(dims) == 1 else rows_dims, **options)
+        return rows, Batch(batch.rows, structure if keepdim else structure.removed(dims))
+    batch = with_last(batch, ragged)
+    for dim in dims:  # dense dims that are reduced too become more rows
+        batch = batch.widened(dim)
+    rows = widened_by_autocast(batch.rows) if name in _WIDENED_BY_AUTOCAST and not options.get("dtype") else batch.rows
+    rows = _of_lines(name, rows, batch.structure.line_offsets(len(dims), rows.device), options)
+    if not keepdim:
+        return rows, Batch(batch.rows, batch.structure.removed(dims))
+    kept = batch.structure.with_levels([d for d in batch.structure.dims if d not in dims])
+    for dim in sorted(dims):
+        rows = each_tensor(rows, lambda part, dim=dim: part.unsqueeze(kept.rows_dim(dim)))
+    return rows, Batch(batch.rows, kept)
+
+
+def reduce_to_batch(name: str, batch: Batch, dims: list[int], keepdim: bool = False, **options: Any) -> Batch:
+    """For the reductions with one result."""
+    rows, model = reduced(name, batch, dims, keepdim, **options)
+    return model.with_rows(rows)
+
+
+def _over_the_batch(name: str, batch: Batch, dims: list[int], keepdim: bool, options: dict[str, Any]) -> Any:
+    structure = batch.structure
+    if not set(structure.dims) <= set(dims):
+        raise unsupported(name, "over the batch without all ragged dims")
+    rows_dims = [0, *[structure.rows_dim(d) for d in dims if batch.is_dense(d)]]
+    result = _dense(name)(batch.rows, dim=rows_dims, **options)
+    shape = [1 if d in dims else size for d, size in enumerate(batch.sizes())]
+    return each_tensor(result, lambda part: part.reshape(shape).clone()) if keepdim else result
+
+
+def _over_everything(name: str, batch: Batch, keepdim: bool, options: dict[str, Any]) -> Any:
+    structure, rank = batch.structure, batch.dim()
+    if name in ("argmax", "argmin"):  # they count in the order of the shape
+        if structure.batch_dim:
+            raise unsupported(name, "without a dim, unless the batch is dim 0,")
+        batch = reshaped(batch.item(), [-1]).with_batch(structure.batch_dim)
+    if structure.batch_dim is not None:
+        result = _dense(name)(batch.rows, *[list(range(batch.rows.dim()))] * (name == "logsumexp"), **options)
+        return each_tensor(result, lambda part: part.reshape([1] * rank).clone()) if keepdim else result
+    if name in ("prod", "aminmax") or rank == 0:  # these take one dim only
+        batch = reshaped(batch, [-1])
+    rows, model = reduced({"max": "amax", "min": "amin"}.get(name, name), batch, list(range(batch.dim())), **options)
+    return model.results(each_tensor(rows, lambda part: part.view(-1, *[1] * rank)) if keepdim else rows)
+
+
+def reduce_tensor(name: str, input: RaggedTensor, dim: Any, keepdim: bool, options: dict[str, Any]) -> Any:
+    batch, no_dims = Batch.of(input), isinstance(dim, list | tuple) and len(dim) == 0
+    if name in ("any", "all") and no_dims:  # these reduce nothing, where the others reduce all
+        return batch.results(_dense(name)(batch.rows, ()))
+    if dim is None or no_dims:
+        return _over_everything(name, batch, keepdim, options)
+    if type(dim) is int and batch.structure.dims == (dim,) and not keepdim and not options and name == "sum":
+        rows = ops.sum(widened_by_autocast(batch.rows), batch.offsets())  # the commonest, and most of it is this rule
+        return Batch(rows, batch.structure.removed((dim,))).result()
+    dims = wrapped_dims(name, dim, batch.dim())
+    if batch.structure.batch_dim in dims:
+        return _over_the_batch(name, batch, dims, keepdim, options)
+    if batch.dim() == 0:
+        batch, keepdim = batch.unsqueezed(0), False
+    rows, model = reduced(name, batch, dims, keepdim, **options)
+    return model.results(rows)
 
 
 @rule("sum mean prod nansum nanmean amax amin aminmax argmax argmin any all logsumexp count_nonzero")
-def reduce(
-    func: Function,
-    input: RaggedTensor,
-    dim: Any = None,
-    keepdim: bool = False,
-    *,
-    dtype: Any = None,
-) -> Any:
+def reduce(func: Function, input: RaggedTensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     name = func.__name__.removeprefix("special_")
-    return reduced(name, input, dim, keepdim, {} if dtype is None else {"dtype": dtype})
+    return reduce_tensor(name, input, dim, keepdim, {} if dtype is None else {"dtype": dtype})
 
 
 @rule("max min")
@@ -120,7 +172,7 @@ def variance(
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     correction = (0 if unbiased is False else 1) if correction is None else correction
-    return reduced(func.__name__, input, dim, keepdim, {"correction": correction})
+    return reduce_tensor(func.__name__, input, dim, keepdim, {"correction": correction})
 
 
 @rule("norm")
@@ -142,13 +194,15 @@ def norm(
 def vector_norm(
     func: Any, x: RaggedTensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
-    return reduced("vector_norm", x, dim, keepdim, {"ord": ord} if dtype is None else {"ord": ord, "dtype": dtype})
+    return reduce_tensor(
+        "vector_norm", x, dim, keepdim, {"ord": ord} if dtype is None else {"ord": ord, "dtype": dtype}
+    )
 
 
 @rule("", torch.linalg.norm)
 def linalg_norm(
     func: Function, input: RaggedTensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
-    if ord not in (None, "fro") and not isinstance(dim, int) and len(dim or ()) != 1:
+    if ord not in (None, "fro") and not isinstance(dim, int) and len(dim or range(input.dim())) != 1:
         raise unsupported(func, "as a matrix norm")
     return norm(func, input, ord, dim, keepdim, None, dtype)

@@ -1,0 +1,174 @@
+"""Views. Where dense code gives a view and our rows must be copied, the copy is kept equal to what it stands for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._extension import _C
+from .._private import backward_pass_id, in_custom_forward, is_compiling, shares_memory, version_of
+from .batch import Batch, unwrap, wrap
+from .checks import require_all
+from .number import Items
+from .structure import Folded, Structure
+from .type import DenseView, RaggedTensor, Wrapper
+
+Take = Callable[[Batch], Batch]
+
+
+class Source:
+    """Says that ``copy`` is ``take(origin)``. A read of the copy or of a view of it refreshes it, and a write goes back."""
+
+    def __init__(self, origin: RaggedTensor, take: Take, copy: Tensor) -> None:
+        self.origin, self.take, self.copy = origin, take, copy
+        self.tracks = torch.is_grad_enabled()
+        self.made_in = backward_pass_id()
+        self.seen = self._version(origin._rows)
+
+    def _version(self, rows: Tensor) -> Any:
+        """An inference tensor has none. per_item sees and counts all writes; elsewhere, any moment may bring one."""
+        if (version := version_of(rows)) is not None:
+            return version
+        items = self.origin._structure.items
+        return items.writes if items.hidden else object()
+
+    def refresh(self) -> None:
+        origin = Batch.of(self.origin)
+        if (version := self._version(origin.rows)) == self.seen:
+            return
+        too_late = backward_pass_id() != self.made_in or (
+            in_custom_forward() and self.tracks and origin.rows.requires_grad
+        )
+        if too_late and not origin.rows.is_inference():
+            raise RuntimeError(
+                "A slice of a ragged dim went to a custom Function or a checkpoint, but the tensor that it was cut from "
+                "has been modified by an inplace operation. Slice it after the change, or clone the slice."
+            )
+        tracks = self.tracks and not (self.copy.is_leaf and self.copy.requires_grad)
+        with torch.inference_mode(self.copy.is_inference()), torch.set_grad_enabled(tracks):
+            self.copy.copy_(self.take(origin).rows)
+        self.seen = version
+
+    def write_back(self) -> None:
+        self.seen = None  # if this fails, the next read undoes the change to the copy
+        origin = Batch.of(self.origin)
+        put(origin.rows, places_of(origin, self.take).rows, self.copy, unique=True)
+        note_write(self.origin)
+        self.seen = self._version(origin.rows)
+
+    def leads_to_graph_input(self) -> bool:
+        source = self.origin._source
+        return "_data" in vars(self.origin) or (source is not None and source.leads_to_graph_input())
+
+
+class ReadOnly:
+    """In place of a Source, where a write could not reach all the tensors that should show it."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def refresh(self) -> None:
+        pass
+
+    def write_back(self) -> None:
+        raise RuntimeError(f"This tensor cannot be changed in place, since {self.reason}. Clone it first.")
+
+    def leads_to_graph_input(self) -> bool:
+        return True
+
+
+class WriteToShared(BaseException):
+    """Inside per_item, each item writes something of its own to ``tensor``, which they share."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+class Shared(ReadOnly):
+    """The source of a view of a dense tensor that all items share."""
+
+    def __init__(self, tensor: Tensor, hidden: bool) -> None:
+        super().__init__("it is a view of a dense tensor that all items share")
+        self.tensor, self.hidden = tensor, hidden
+
+    def write_back(self) -> None:
+        if self.hidden and not is_compiling():
+            raise WriteToShared(self.tensor)
+        super().write_back()
+
+
+def shared_by_items(tensor: Tensor, items: Items) -> RaggedTensor:
+    """``tensor`` for each of the items."""
+    result = wrap(tensor.expand(items.count, *tensor.shape), Structure(items, batch_dim=None))
+    result._source = Shared(tensor, items.hidden)
+    return result
+
+
+def places_of(batch: Batch, take: Take) -> Batch:
+    """For each element of ``take(batch)``, its number among the elements of the rows."""
+    rows = batch.rows
+    return take(batch.with_rows(torch.arange(rows.numel(), device=rows.device).view(rows.shape)))
+
+
+def put(rows: Tensor, places: Tensor, values: Tensor, accumulate: bool = False, unique: bool = False) -> None:
+    if unique and not is_compiling():
+        hits = torch.zeros(rows.numel(), dtype=torch.bool, device=rows.device).index_fill_(0, places.flatten(), True)
+        fault = "more than one element of the written-to tensor refers to a single memory location"
+        require_all((hits.sum() == places.numel())[None], fault, lambda _: "clone it first")
+    rows.put_(
+        places, values.expand(places.shape).clone(), accumulate
+    )  # a clone, since `values` may be a view of `rows`
+
+
+def rows_to_write(x: Wrapper) -> Tensor:
+    """``note_write`` must follow the change."""
+    source = x._source
+    while type(source) is Source:
+        source = source.origin._source
+    if source is not None:
+        source.write_back()  # raises
+    return unwrap(x)
+
+
+def note_write(x: Wrapper) -> Any:
+    if x._structure.hidden:
+        x._structure.items.writes += 1
+    if x._source is not None:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and x._rows.requires_grad):
+            x._source.write_back()
+    return x
+
+
+def dense_view(rows: Tensor, source: Any, folded: Folded | None = None) -> Tensor:
+    """``rows`` itself, unless there is something to remember."""
+    if source is None and folded is None:
+        return rows
+    result = _C.wrap(DenseView, rows, folded or Folded(), True)
+    result._source = source
+    return result
+
+
+def as_view(x: RaggedTensor, result: Batch, source: Any = None) -> Any:
+    """Wraps rows that are a view of those of ``x``, or of the copy in ``source``."""
+    source = source or x._source
+    view = wrap(result.rows, result.structure)
+    if type(view) is not RaggedTensor:
+        return dense_view(view, source)
+    if source is not None:
+        view._source = source
+    if x._permuted:
+        view._permuted = True
+    return view
+
+
+def view_of(x: RaggedTensor, take: Take) -> Any:
+    """``take(x)``, for a function that gives a view in dense code. ``take`` may copy."""
+    batch = Batch.of(x)
+    result = take(batch)
+    if result.rows is batch.rows:  # hooks on the one must not see the other
+        return as_view(x, result.with_rows(batch.rows.view_as(batch.rows)))
+    if shares_memory(result.rows, batch.rows):
+        return as_view(x, result)
+    copy = _C.own_history(result.rows)
+    return as_view(x, result.with_rows(copy), Source(x, take, copy))

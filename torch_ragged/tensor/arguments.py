@@ -1,0 +1,72 @@
+"""Looks into the arguments of a call to torch."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from .errors import name_of
+from .number import Number
+from .sizes import ordinary
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+_IN_PLACE_OPERATORS = {
+    f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul".split()
+} | {"__setitem__"}
+# They end in an underscore, but leave the values alone.
+_OF_HISTORY = {"requires_grad_", "detach_", "share_memory_"}
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """All that lists, tuples, slices and dicts hold."""
+    if isinstance(value, list | tuple):
+        for part in value:
+            if isinstance(part, list | tuple | slice | dict):
+                yield from leaves(part)
+            else:
+                yield part
+    elif isinstance(value, slice):
+        yield from (value.start, value.stop, value.step)
+    elif isinstance(value, dict):
+        yield from leaves(list(value.values()))
+    else:
+        yield value
+
+
+def mapped(convert: Callable[[Any], Any], value: Any) -> Any:
+    """``value`` with each of its leaves converted."""
+    if isinstance(value, list):
+        return [mapped(convert, part) for part in value]
+    if isinstance(value, tuple):
+        parts = [mapped(convert, part) for part in value]
+        if hasattr(value, "n_fields"):  # such as torch.return_types.max
+            return type(value)(parts)
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+    if isinstance(value, slice):
+        return slice(convert(value.start), convert(value.stop), convert(value.step))
+    if isinstance(value, dict):
+        return {name: mapped(convert, part) for name, part in value.items()}
+    return convert(ordinary(value))
+
+
+def has_numbers(value: Any) -> bool:
+    return any(isinstance(leaf, Number) for leaf in leaves(value))
+
+
+def with_plain_numbers(func: Callable[..., Any], value: Any) -> Any:
+    """Raises unless the items agree on each number."""
+    return mapped(lambda leaf: leaf.one(f"an argument of {name_of(func)}") if isinstance(leaf, Number) else leaf, value)
+
+
+def written_by(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The tensors whose values a call changes."""
+    name = getattr(getattr(func, "overloadpacket", func), "__name__", "")
+    in_place = (
+        name.endswith("_") and not name.endswith("__") and name not in _OF_HISTORY
+    ) or name in _IN_PLACE_OPERATORS
+    if in_place or kwargs.get("inplace"):
+        target = args[0] if args else next(iter(kwargs.values()), None)
+    elif (target := kwargs.get("out")) is None:
+        return []
+    return [leaf for leaf in leaves(target) if isinstance(leaf, Tensor)]

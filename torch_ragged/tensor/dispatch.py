@@ -1,0 +1,50 @@
+"""Hands a call of torch to its rule."""
+
+import sys
+from typing import Any
+
+from .._private import as_plain_tensors, jit_tracing_state
+from .arguments import Args, Kwargs, has_numbers, with_plain_numbers
+from .errors import Unsupported, unsupported
+from .registry import RULES, TAKE_LENGTHS, Function
+
+_ALIASES = {"axis": "dim", "axis0": "dim0", "axis1": "dim1", "keepdims": "keepdim"}
+# These parts of torch use a shape to describe or check a tensor, and never to compute its values.
+_NEED_PADDED_SIZES = (
+    *("torch._", "torch.autograd", "torch.distributed", "torch.export", "torch.fx", "torch.testing", "torch.utils"),
+    *("torch.nn.modules.transformer", "torch.nn.parallel"),
+)
+
+
+def apply_rule(func: Function, args: Args, kwargs: Kwargs | None) -> Any:
+    """The caller has turned the rules off, so that a rule can ask a wrapper for its dtype or rank."""
+    rule = RULES.get(func)
+    if rule is None:
+        try:
+            return func(*args, **(kwargs or {}))  # a question such as is_cuda, or else it raises further down
+        except Unsupported:
+            raise unsupported(func) from None
+    if rule not in TAKE_LENGTHS and has_numbers((args, kwargs)):
+        args, kwargs = with_plain_numbers(func, (args, kwargs))
+    if kwargs:
+        return rule(func, *args, **{_ALIASES.get(name, name): value for name, value in kwargs.items()})
+    return rule(func, *args)
+
+
+def dispatch(func: Function, args: Args, kwargs: Kwargs | None = None) -> Any:
+    if jit_tracing_state():
+        raise RuntimeError("torch.jit.trace cannot see into a RaggedTensor. Use torch.export, on values and offsets.")
+    with as_plain_tensors():
+        return apply_rule(func, args, kwargs)
+
+
+def needs_padded_sizes(module: str) -> bool:
+    return module.startswith(_NEED_PADDED_SIZES)
+
+
+def asking_module() -> str:
+    """The module whose code made the call that is being dispatched."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_name == "__torch_function__":  # ours, and those of modes
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")

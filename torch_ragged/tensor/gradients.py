@@ -1,0 +1,89 @@
+"""What autograd does to a wrapper by itself, below the rules: passing, adding and copying gradients."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._extension import _C
+from .arguments import Args, Kwargs, leaves, mapped, written_by
+from .batch import Batch, is_ragged, wrap
+from .blocks import with_last
+from .errors import unsupported
+from .number import Items, running
+from .operands import Frame
+from .registry import step
+from .structure import Folded
+from .type import DenseView, RaggedTensor
+
+aten = torch.ops.aten
+_SERVED = {aten.add, aten.add_, aten.alias, aten.clone, aten.copy_, aten.detach, aten._to_copy, aten.isnan}
+_SERVED |= {aten.empty_like, aten.ones_like, aten.zeros_like}
+
+
+@contextlib.contextmanager
+def running_for(items: Items) -> Iterator[None]:
+    outer, running.items = running.items, items if items.hidden else running.items
+    try:
+        yield
+    finally:
+        running.items = outer
+
+
+@step("rows of gradient")
+def rows_of_gradient(gradient: Any, structure: Any) -> Tensor:
+    if type(structure) is Folded:
+        return _C.unwrap(gradient) if type(gradient) is DenseView else gradient
+    if is_ragged(gradient) and sorted(gradient._structure.dims) != sorted(structure.dims) and not structure.hidden:
+        raise RuntimeError(
+            f"The gradient of a RaggedTensor must be ragged on dims {structure.dims}, but is on {gradient._structure.dims}."
+        )
+    with running_for(structure.items):
+        if not is_ragged(gradient):
+            return Frame(structure, gradient.dim()).all_rows_of(gradient)
+        batch = Batch(_C.unwrap(gradient), gradient._structure)
+        # Inside per_item, a dim on which the items happen to be equal may be dense in one and ragged in the other.
+        for dim in set(batch.structure.dims) - set(structure.dims):
+            batch = with_last(batch, [dim]).narrowed(batch.structure.length(dim).padded)
+        for dim in structure.dims:
+            batch = batch.widened(dim)
+        return Frame(structure, batch.dim()).rows_of(batch)
+
+
+@step("gradient of rows")
+def gradient_of_rows(gradient: Tensor, structure: Any) -> Tensor:
+    return gradient if type(structure) is Folded else wrap(gradient, structure)
+
+
+@step("below autograd")
+def below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if any(type(x) is DenseView and x._source is not None for x in written_by(func, args, kwargs)):
+        raise unsupported(func, "in place, on a slice of a ragged dim and past __torch_function__,")
+    args, kwargs = mapped(lambda x: x._rows.detach() if type(x) is DenseView else x, (args, kwargs))
+    if not any(map(is_ragged, args)):
+        if any(map(is_ragged, leaves((args, kwargs)))):
+            raise unsupported(func)
+        return func(*args, **kwargs)
+    x = args[0]
+    if func is aten.is_same_size.default:
+        return x.shape == args[1].shape
+    if func is aten._nested_tensor_size.default:  # for the message about a saved tensor that has changed
+        return torch.tensor(x.shape)
+    if func is aten._is_any_true.default:  # anomaly mode
+        return func(x._rows)
+    if func is aten.view.default and list(x.shape) == list(args[1]):  # a Function that returns its input
+        func, args = aten.alias.default, args[:1]
+    if func.overloadpacket not in _SERVED or any(isinstance(a, Tensor) != is_ragged(a) for a in args):
+        raise unsupported(func)
+    frame = Frame.of(x)
+    with running_for(x._structure.items):
+        rows = [frame.rows_of(Batch(a._rows, a._structure)) if is_ragged(a) else a for a in args]
+    result = func(*rows, **{name: value for name, value in kwargs.items() if name != "layout"})
+    if func.overloadpacket in (aten.add_, aten.copy_):
+        return x
+    wrapper = _C.wrap(RaggedTensor, result, x._structure, False)
+    if func.overloadpacket in (aten.alias, aten.detach):
+        wrapper._source = x._source
+    return wrapper

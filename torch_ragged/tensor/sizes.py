@@ -1,0 +1,81 @@
+"""What ``x.shape`` gives: a tuple that holds a length for each ragged dim."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .length import Length
+from .number import Number
+
+
+class _InShape(Length):
+    """What a Shape really holds, for C code that reads a tuple directly. ``dense.shape == x.shape`` is such code."""
+
+    def __init__(self, length: Length) -> None:
+        self.__dict__ = {"length": length}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.length, name)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.length.padded == other
+
+    def __ne__(self, other: Any) -> bool:
+        return self.length.padded != other
+
+    def one(self, what: str = "a length as a plain number") -> Any:
+        return self.length.one(what)
+
+
+def ordinary(size: Any) -> Any:
+    return size.length if type(size) is _InShape else size
+
+
+class Shape(tuple[Any, ...]):
+    """Outside per_item, comparing it as a whole compares the padded form, so that checks of shapes pass."""
+
+    def __new__(cls, sizes: Sequence[Any] = ()) -> "Shape":
+        return super().__new__(cls, [_InShape(s) if type(s) is Length and not s.items.hidden else s for s in sizes])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(ordinary, super().__iter__())
+
+    def __getitem__(self, index: Any) -> Any:
+        return shape_of(list(self)[index]) if isinstance(index, slice) else ordinary(super().__getitem__(index))
+
+    def __add__(self, other: Any) -> Any:
+        return shape_of([*self, *other]) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return shape_of([*other, *self]) if isinstance(other, tuple) else NotImplemented
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, tuple) and len(self) == len(other) and _comparable(self) == _comparable(other)
+
+    def __ne__(self, other: Any) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+    def __repr__(self) -> str:
+        return f"torch.Size([{', '.join(map(repr, self))}])"
+
+
+def _comparable(sizes: tuple[Any, ...]) -> list[Any]:
+    return [s.padded if type(s) is Length and not s.items.hidden else s for s in map(ordinary, sizes)]
+
+
+def shape_of(sizes: Sequence[Any]) -> tuple[Any, ...]:
+    return Shape(sizes) if any(isinstance(size, Number) for size in sizes) else torch.Size(sizes)
+
+
+def given_sizes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Of a function that takes either one sequence or its elements."""
+    given = args or tuple(kwargs.values())
+    return list(map(ordinary, given[0] if len(given) == 1 and isinstance(given[0], list | tuple) else given))

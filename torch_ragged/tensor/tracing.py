@@ -1,0 +1,239 @@
+"""How the compiler's front end sees us: each call is one node, whose rule runs later, on fake tensors.
+
+The front end holds a length as the expression that gives it, and the node works it out. This file imports the compiler,
+which takes over a second, so only code that is being compiled imports it. It changes nothing in torch, but relies on
+``as_subclass`` to make the front end call ``__torch_function__``; ``_with_rules`` checks that it does.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import allow_in_graph, assume_constant_result, is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
+
+from .._private import as_plain_tensors, excuse_hidden_sizes, run_eagerly, traced_line, with_rules
+from .arguments import Args, Kwargs
+from .arithmetic import BINARY, COMPARISONS, Arithmetic
+from .dispatch import needs_padded_sizes
+from .errors import name_of
+from .number import Number, on_sizes, running
+from .registry import IN_GRAPH, RULES, SIZE_QUERIES, Function, functions_named, getters
+
+# Tags of the tuples that stand for these in a node's arguments.
+_NUMBER, _SLICE = "torch_ragged.number", "torch_ragged.slice"
+# The front end answers these from the wrapper itself.
+_ABOUT_THE_WRAPPER = {
+    *functions_named("dim ndimension is_floating_point is_complex element_size get_device __len__"),
+    *getters("dtype device ndim is_cpu is_cuda is_meta is_mps is_sparse is_quantized requires_grad itemsize"),
+}
+# These give a number or a bool, which a node cannot return.
+_COUNTS = set(functions_named("numel nelement"))
+_QUESTIONS = set(functions_named("is_contiguous is_conj is_neg"))
+_LAYOUT = getters("layout")[0]
+_FUNCTIONS: dict[str, Function] = {}
+
+
+class TracedLength(Arithmetic):
+    """A number that differs by item. ``expression`` is ``(_NUMBER, "size", tensor, dim)`` or an operation on others."""
+
+    def __init__(self, *expression: Any) -> None:
+        self.expression = (_NUMBER, *expression)
+
+    def calculate(self, name: str, *operands: Any) -> Any:
+        for operand in operands:
+            if isinstance(operand, Tensor):
+                return call(_operate, (name, *operands), {})
+        return TracedLength(name, *encoded(operands))
+
+    def compare(self, name: str, other: Any) -> Any:
+        if isinstance(other, Tensor):
+            return call(_operate, (name, self, other), {})
+        if not isinstance(other, TracedLength | int | float | torch.SymInt):
+            return name == "ne"
+        return other is self if name == "eq" and other is self else ask(_operate, name, self, other)[0] == 1
+
+    def __index__(self) -> int:
+        return ask(_index, self)[0]
+
+    __int__ = __index__
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return call(func, args, kwargs or {})
+
+
+class TracedShape:
+    """As sizes.Shape. It is no tuple, since the front end would take a tuple's subclass apart too eagerly."""
+
+    def __init__(self, sizes: list[Any], padded: Any) -> None:
+        self.sizes, self.padded = sizes, padded
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.sizes)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _shape(self.sizes[index], self.padded[index]) if isinstance(index, slice) else self.sizes[index]
+
+    def __add__(self, other: Any) -> Any:
+        return (*self.sizes, *other)
+
+    def __radd__(self, other: Any) -> Any:
+        return (*other, *self.sizes)
+
+    def __eq__(self, other: Any) -> bool:
+        return tuple(self.padded) == tuple(other.padded if isinstance(other, TracedShape) else other)
+
+    def __ne__(self, other: Any) -> bool:
+        return not self == other
+
+    def numel(self) -> Any:
+        count = 1
+        for size in self.sizes:
+            count = count * size
+        return count
+
+
+def _shape(sizes: list[Any], padded: Any) -> Any:
+    for size in sizes:
+        if isinstance(size, TracedLength):
+            return TracedShape(sizes, padded)
+    return torch.Size(sizes)
+
+
+def _operate(name: str, *operands: Any) -> Any:
+    number = next((x for x in operands if isinstance(x, Number)), None)
+    if name in COMPARISONS:
+        return COMPARISONS[name](*operands)
+    if number is None:
+        return BINARY[name](*operands) if any(isinstance(x, Tensor) for x in operands) else on_sizes(name, *operands)
+    return number.calculate(name, *operands)
+
+
+def _index(number: Number) -> int:
+    return int(number)
+
+
+def _describe(x: Any) -> list[int]:
+    """Whether the batch is hidden, and then whether each dim is ragged."""
+    structure = x._structure
+    with as_plain_tensors():
+        return [structure.hidden, *[d in getattr(structure, "dims", ()) for d in range(x.dim())]]
+
+
+def encoded(value: Any) -> Any:
+    if isinstance(value, TracedLength):
+        return value.expression
+    if isinstance(value, slice):
+        return (_SLICE, encoded(value.start), encoded(value.stop), encoded(value.step))
+    if isinstance(value, list):
+        return [encoded(part) for part in value]
+    if isinstance(value, tuple | TracedShape):
+        return tuple([encoded(part) for part in value])
+    return value
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decoded(part) for part in value]
+    if not isinstance(value, tuple):
+        return value
+    tag, *parts = [_decoded(part) for part in value] or [None]
+    if type(tag) is not str or tag not in (_NUMBER, _SLICE):
+        return (tag, *parts) if value else ()
+    if tag == _SLICE:
+        return slice(*parts)
+    return parts[1]._structure.length(parts[2]) if parts[0] == "size" else _operate(*parts)
+
+
+@assume_constant_result
+def _register(func: Function) -> str:
+    """A graph holds names, and no functions."""
+    name = next((name for name, known in _FUNCTIONS.items() if known == func), f"{name_of(func)} {len(_FUNCTIONS)}")
+    _FUNCTIONS[name] = func
+    return name
+
+
+@assume_constant_result
+def _caller() -> tuple[str, str]:
+    return traced_line()
+
+
+def caller() -> tuple[str, str]:
+    """A length may outlive a graph break, and be used by code that is not being traced."""
+    return _caller() if is_dynamo_compiling() else ("", "")
+
+
+@allow_in_graph
+@run_eagerly
+def _node(name: str, line: str, args: Any, kwargs: Any, gives_sizes: bool) -> Any:
+    """With ``gives_sizes``, the result is an empty tensor whose shape holds the numbers that the function gives."""
+    running.line = line
+    with with_rules():
+        result = _FUNCTIONS[name](*_decoded(args), **{key: _decoded(value) for key, value in kwargs})
+    excuse_hidden_sizes()
+    if gives_sizes:
+        return torch.empty([*[size * 1 for size in (result if isinstance(result, list) else [result])], 0])
+    return result
+
+
+def ask(func: Function, *args: Any, **kwargs: Any) -> Any:
+    """The numbers that ``func`` gives."""
+    return _node(_register(func), caller()[1], encoded(args), encoded(list(kwargs.items())), True).shape[:-1]
+
+
+def _with_rules(result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        parts = [_with_rules(part) for part in result]
+        return type(result)(parts)
+    for kind, seen_as in IN_GRAPH if is_dynamo_compiling() else ():
+        if isinstance(result, kind):
+            with as_plain_tensors():
+                result = result.as_subclass(seen_as)
+            if not has_torch_function_unary(result):
+                raise RuntimeError(
+                    f"torch_ragged cannot compile on torch {torch.__version__}: as_subclass has changed."
+                )
+            return result
+    return result
+
+
+def _sizes(func: Function, x: Any, *dim: Any) -> Any:
+    with as_plain_tensors():
+        padded = x.size()
+    hidden, *is_ragged = ask(_describe, x)
+    if hidden == 0 and needs_padded_sizes(caller()[0]):
+        return padded[dim[0]] if dim else padded
+    sizes = [TracedLength("size", x, d) if is_ragged[d] == 1 else padded[d] for d in range(len(padded))]
+    return sizes[dim[0]] if dim else _shape(sizes, sizes if hidden == 1 else padded)
+
+
+def call(func: Function, args: Args, kwargs: Kwargs, through: Callable[..., Any] | None = None, *first: Any) -> Any:
+    """``through(*first, name, *args, **kwargs)`` makes the call, if it is given."""
+    if func in SIZE_QUERIES:
+        return _sizes(func, *[x for x in (*args, *kwargs.values()) if x is not None])
+    if func == Tensor.__len__ and isinstance(args[0], IN_GRAPH[0][0]):
+        return _sizes(func, args[0], 0)
+    if func in _ABOUT_THE_WRAPPER:
+        with as_plain_tensors():
+            return func(*args, **kwargs)
+    if func == _LAYOUT:
+        return torch.jagged if isinstance(args[0], IN_GRAPH[0][0]) and through is None else torch.strided
+    if func in _COUNTS:
+        return ask(func, *args)[0] if through is None else TracedShape(list(_sizes(func, *args)), None).numel()
+    if func in _QUESTIONS:
+        return ask(func, *args, **kwargs)[0] == 1
+    if func is RULES["ragged dim"]:
+        dims = [d for d, is_ragged in enumerate(ask(_describe, *args)[1:]) if is_ragged == 1]
+        return dims[0] if len(dims) == 1 else tuple(dims)
+    if through is not None:
+        func, args = through, (*first, _register(func), *args)
+    return _with_rules(_node(_register(func), caller()[1], encoded(args), encoded(list(kwargs.items())), False))
+
+
+def registered(name: str) -> Function:
+    return _FUNCTIONS[name]
