@@ -27,6 +27,8 @@ jit_tracing_state = torch._C._get_tracing_state
 backward_pass_id = torch._C._current_graph_task_id
 # They know every container that libraries have registered, such as transformers' outputs.
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+# The compiler passes one of these to __torch_function__ for checkpointing.
+HigherOrderOperator = torch._ops.HigherOrderOperator
 # nn.DataParallel copies a module by this method, which would leave a replaced forward bound to the original.
 REPLICATE = "_replicate_for_data_parallel"
 # The compiler treats these dims of an input as dynamic, without a mark on each tensor.

@@ -65,11 +65,11 @@ Shape shape_for(const Tensor& rows, py::handle form) {
 }
 
 // As Tensor._make_wrapper_subclass does.
-Tensor shell(const Tensor& rows, c10::SymIntArrayRef shape, bool dense) {
+Tensor shell(const Tensor& rows, c10::SymIntArrayRef shape, bool dense, bool nested) {
   const at::Device device = rows.device();
   c10::DispatchKeySet keys(c10::computeDispatchKey(rows.scalar_type(), at::kStrided, device));
   // With the nested key, autograd fills in a missing gradient by zeros_like, and not with dense zeros.
-  if (!dense) keys = keys.add(c10::DispatchKey::NestedTensor);
+  if (nested) keys = keys.add(c10::DispatchKey::NestedTensor);
   const bool shares =
       dense && rows.has_storage() && !rows.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks);
   c10::Storage storage = shares ? rows.storage() : c10::Storage();
@@ -120,7 +120,7 @@ class WrapAgain final : public autograd::ViewFunc {
   // The base is the original one. Autograd holds a lock here, so this must not wait for the GIL.
   Tensor operator()(const Tensor& base) const override {
     if (!base.is_same(base_)) return (*clone_and_set(std::nullopt, std::nullopt))(base);
-    Tensor wrapper = shell(rows_, shape_, dense_);
+    Tensor wrapper = shell(rows_, shape_, dense_, !dense_);
     record(kWrapNode, rows_, wrapper, {}, recipe_.derivative("_rows_of_gradient"));
     return wrapper;
   }
@@ -184,7 +184,7 @@ void follow(const Tensor& wrapper, const Tensor& rows, py::handle type, py::hand
   const bool is_own_leaf = rows.is_view() && rows.requires_grad() && !rows._base().requires_grad();
   const Tensor base = rows.is_view() && !is_own_leaf ? Tensor(rows._base()) : rows;
   auto again = std::make_unique<WrapAgain>(Recipe{hold(type), hold(structure)}, base, rows, wrapper.sym_sizes(),
-                                           !wrapper.is_nested());
+                                           structure.attr(names().form).is_none());
   const auto no_way_back = [](const Tensor&) -> Tensor {
     TORCH_CHECK_NOT_IMPLEMENTED(false, "a RaggedTensor cannot be turned back into the tensor that it is a view of.");
   };
@@ -211,7 +211,7 @@ bool has_own_history(const Tensor& wrapper) {
 py::object wrap(py::handle type, py::handle rows_object, py::handle structure, bool follows) {
   const Tensor& rows = tensor_of(rows_object);
   const py::object form = structure.attr(names().form);
-  const Tensor wrapper = shell(rows, shape_for(rows, form), form.is_none());
+  const Tensor wrapper = shell(rows, shape_for(rows, form), form.is_none(), !form.is_none() || !follows);
   if (follows) follow(wrapper, rows, type, structure);
   const py::object result = object_of(wrapper, type);
   py::setattr(result, names().rows, rows_object);

@@ -83,7 +83,7 @@ def as_item_of_one(batch: Batch) -> Batch:
 def hidden(argument: Any, translator: Translator) -> Any:
     """What the function gets, from a Number or from a Batch without a batch dim."""
     if isinstance(argument, Number):
-        return (Real if isinstance(argument, float) else Length)(translator.items, argument.each, argument.guess)
+        return (Real if isinstance(argument, float) else Length)(translator.items, argument.each, argument.samples)
     batch = translator.batch(argument)
     return wrap(batch.rows, batch.structure)
 

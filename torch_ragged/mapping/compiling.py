@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._private import tree_flatten, tree_unflatten, without_modes
+from .. import ops
+from .._private import HigherOrderOperator, assume, memory_id, tree_flatten, tree_unflatten, without_modes
 from ..tensor import tracing
 from ..tensor.arguments import Args, Kwargs
-from ..tensor.batch import wrap
+from ..tensor.batch import Batch, wrap
+from ..tensor.errors import Refused
 from ..tensor.gradients import running_for
+from ..tensor.items import joined, picked
+from ..tensor.length import Length
 from ..tensor.number import Items
 from ..tensor.registry import Function
 from ..tensor.structure import Structure
-from ..tensor.tracing import TracedLength, TracedShape
+from ..tensor.tracing import TracedLength, TracedShape, TracedSplit
 from ..tensor.type import RaggedTensor, Wrapper
 from . import boundary, drawing
 from .mode import BUFFERS, Run
@@ -46,6 +50,8 @@ def _has_items(value: Any) -> bool:
 
 def call_in_graph(anchor: Tensor, func: Function, args: Args, kwargs: Kwargs) -> Any:
     """``anchor`` is a tensor without dims for each item."""
+    if isinstance(func, HigherOrderOperator):
+        return tracing.checkpointed(func, args, kwargs, lambda: _Traced(anchor))
     if _has_items((args, list(kwargs.values()))) or func in _SEEN_WITHOUT_ITEMS:
         return tracing.call(func, args, kwargs, _in_mode, anchor)
     return func(*args, **kwargs)
@@ -53,19 +59,63 @@ def call_in_graph(anchor: Tensor, func: Function, args: Args, kwargs: Kwargs) ->
 
 def _in_mode(anchor: RaggedTensor, name: str, *args: Any, **kwargs: Any) -> Any:
     """What a node does."""
+    items = anchor._structure.items
     with without_modes():
-        run = Run(CallState(Settings(loop=False)), anchor._structure.items)
-    with running_for(anchor._structure.items):
+        run = items.run or Run(CallState(Settings(loop=False)), items)
+    with running_for(items):
         return run.__torch_function__(tracing.registered(name), (), args, kwargs)
 
 
+def _started(items: Items, batches: list[Batch], is_whole_batch: bool) -> list[Tensor]:
+    """The anchor, and then the function's tensors."""
+    items.run = Run(CallState(Settings(loop=False)), items, is_whole_batch)
+    items.run.arguments = {memory_id(batch.rows) for batch in batches}
+    return [items.run.anchor, *[wrap(batch.rows, batch.structure) for batch in batches]]
+
+
 def _enter(tensors: list[Tensor]) -> list[Tensor]:
-    """The anchor, and the tensors with their batch dim hidden."""
     with without_modes():
         batches, count = boundary.as_batches(tensors)
         inward = boundary.Translator(Items(count, batches[0].rows.device, hidden=True))
-        anchor = wrap(torch.empty(count, device=inward.items.device), Structure(inward.items, batch_dim=None))
-        return [anchor, *[boundary.hidden(boundary.as_item_of_one(batch), inward) for batch in batches]]
+        return _started(inward.items, [inward.batch(boundary.as_item_of_one(batch)) for batch in batches], True)
+
+
+def _enter_group(anchor: RaggedTensor, tensors: list[Tensor], comparison: Any, sample: int) -> list[Tensor]:
+    """For the items that agree with the longest one, or with ``sample`` 1 the shortest. Their numbers come first."""
+    name, first, second = comparison
+    outer = anchor._structure.items
+    if step := outer.run.call.step_for_all:
+        raise Refused(f"per_item: the items disagree on a comparison of a length. They cannot split after {step}.")
+    with without_modes(), running_for(outer):
+        index = (first.truths(name, second) == first.sampled_truths(name, second)[sample]).nonzero()[:, 0]
+        assume(index.shape[0] >= 1)
+        items, lengths, batches = Items(index.shape[0], outer.device, hidden=True), {}, []
+        for batch in map(Batch.of, tensors):
+            for length in batch.structure.lengths:
+                if length.serial not in lengths:
+                    lengths[length.serial] = own = Length.of_sizes(items, length.each[index], length.padded)
+                    own.samples = length.samples[sample : sample + 1]
+            chosen = tuple([lengths[length.serial] for length in batch.structure.lengths])
+            structure = Structure(items, chosen, batch.structure.dims, None)
+            rows = ops.take_windows(
+                batch.rows, batch.offsets()[index], structure.offsets(index.device), structure.total
+            )
+            batches.append(Batch(rows, structure))
+        return [index, *_started(items, batches, False)]
+
+
+def _join_groups(anchor: RaggedTensor, indices: list[Tensor], anchors: list[Any], results: list[Any]) -> list[Tensor]:
+    """``results`` has those of each group."""
+    items = anchor._structure.items
+    with without_modes():
+        order, columns = torch.cat(indices).argsort(), []
+        assume(order.shape[0] == items.count)
+        for own, values in zip(anchors, results, strict=True):
+            with running_for(own._structure.items):
+                outward = boundary.Translator(Items(own._structure.items.count, items.device))
+                columns.append([boundary.as_result(value, outward) for value in values])
+        batches = [picked(joined(parts), order, items) for parts in zip(*columns, strict=True)]
+        return [wrap(batch.rows, batch.structure) for batch in batches]
 
 
 def _leave(anchor: RaggedTensor, results: list[Any]) -> list[Tensor]:
@@ -76,17 +126,46 @@ def _leave(anchor: RaggedTensor, results: list[Any]) -> list[Tensor]:
         return [wrap(batch.rows, batch.structure) for batch in batches]
 
 
+class _Tree:
+    """Arguments or results, taken apart. ``tensors`` are those that differ by item."""
+
+    def __init__(self, value: Any, least_rank: int) -> None:
+        self.leaves, self.tree = tree_flatten(value)
+        self.places = [
+            place
+            for place, x in enumerate(self.leaves)
+            if (isinstance(x, Tensor) and x.dim() >= least_rank) or (isinstance(x, TracedLength) and least_rank == 0)
+        ]
+        self.tensors = [self.leaves[place] for place in self.places]
+
+    def with_tensors(self, tensors: list[Tensor]) -> Any:
+        leaves = list(self.leaves)
+        for place, x in zip(self.places, tensors, strict=True):
+            leaves[place] = x
+        return tree_unflatten(leaves, self.tree)
+
+
+def _results(function: Callable[..., Any], arguments: _Tree, anchor: Tensor, tensors: list[Tensor]) -> _Tree:
+    """Where the longest and the shortest item take different branches, the graph has the function once for each."""
+    args, kwargs = arguments.with_tensors(tensors)
+    try:
+        with _Traced(anchor):
+            result = function(*args, **kwargs)
+        return _Tree(result, 0)
+    except TracedSplit as split:
+        comparison = split.args
+    indices, anchors, parts = [], [], []
+    for sample in (0, 1):
+        index, own_anchor, *own = tracing.call(_enter_group, (anchor, tensors, comparison, sample), {})
+        indices.append(index)
+        anchors.append(own_anchor)
+        parts.append(_results(function, arguments, own_anchor, own))
+    parts[0].tensors = tracing.call(_join_groups, (anchor, indices, anchors, [part.tensors for part in parts]), {})
+    return parts[0]
+
+
 def call_traced(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    leaves, tree = tree_flatten((args, kwargs))
-    places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.dim() > 0]
-    anchor, *hidden = tracing.call(_enter, ([leaves[i] for i in places],), {})
-    for place, x in zip(places, hidden, strict=True):
-        leaves[place] = x
-    args, kwargs = tree_unflatten(leaves, tree)
-    with _Traced(anchor):
-        result = function(*args, **kwargs)
-    leaves, tree = tree_flatten(result)
-    places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor | TracedLength)]
-    for place, x in zip(places, tracing.call(_leave, (anchor, [leaves[i] for i in places]), {}), strict=True):
-        leaves[place] = x
-    return tree_unflatten(leaves, tree)
+    arguments = _Tree((args, kwargs), 1)
+    anchor, *tensors = tracing.call(_enter, (arguments.tensors,), {})
+    results = _results(function, arguments, anchor, tensors)
+    return results.with_tensors(tracing.call(_leave, (anchor, results.tensors), {}))

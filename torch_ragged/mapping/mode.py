@@ -50,6 +50,7 @@ _QUESTIONS = {
     questions.layout,
     questions.length,
     questions.only_value,
+    questions.contains,
 }
 _BACKWARD = {Tensor.backward, torch.autograd.backward}
 # A graph cannot start again, so there these give each item a tensor of its own at once.
@@ -99,7 +100,7 @@ class Run(TorchFunctionMode):
             and (RULES.get(func) in _QUESTIONS or (func not in RULES and func.__name__ == "__get__"))
         ):
             with as_plain_tensors():
-                if args[0]._structure.hidden and RULES.get(func) is not questions.only_value:
+                if args[0]._structure.hidden and RULES.get(func) not in (questions.only_value, questions.contains):
                     return apply_rule(func, args, kwargs)
         hooks = saved_tensor_hooks()
         if hooks is None or hooks == self.outer_hooks or not torch.is_grad_enabled():

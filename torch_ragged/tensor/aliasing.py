@@ -1,5 +1,6 @@
 """Views. Where dense code gives a view and our rows must be copied, the copy is kept equal to what it stands for."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,13 @@ from .._private import backward_pass_id, in_custom_forward, is_compiling, shares
 from .batch import Batch, unwrap, wrap
 from .checks import require_all
 from .number import Items
+from .parts import new_wrapper
 from .structure import Folded, Structure
 from .type import DenseView, RaggedTensor, Wrapper
 
 Take = Callable[[Batch], Batch]
+# A graph may return a copy without reading it, so there each write refreshes them at once.
+_in_graph: Any = weakref.WeakSet()
 
 
 class Source:
@@ -25,6 +29,8 @@ class Source:
         self.tracks = torch.is_grad_enabled()
         self.made_in = backward_pass_id()
         self.seen = self._version(origin._rows)
+        if is_compiling():
+            _in_graph.add(self)
 
     def _version(self, rows: Tensor) -> Any:
         """An inference tensor has none. per_item sees and counts all writes; elsewhere, any moment may bring one."""
@@ -32,6 +38,10 @@ class Source:
             return version
         items = self.origin._structure.items
         return items.writes if items.hidden else object()
+
+    def is_fresh(self) -> bool:
+        source = self.origin._source
+        return self.seen == self._version(self.origin._rows) and (source is None or source.is_fresh())
 
     def refresh(self) -> None:
         origin = Batch.of(self.origin)
@@ -59,7 +69,7 @@ class Source:
 
     def leads_to_graph_input(self) -> bool:
         source = self.origin._source
-        return "_data" in vars(self.origin) or (source is not None and source.leads_to_graph_input())
+        return self.origin._is_graph_input or (source is not None and source.leads_to_graph_input())
 
 
 class ReadOnly:
@@ -67,6 +77,9 @@ class ReadOnly:
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
+
+    def is_fresh(self) -> bool:
+        return True
 
     def refresh(self) -> None:
         pass
@@ -137,6 +150,9 @@ def note_write(x: Wrapper) -> Any:
     if x._source is not None:
         with torch.set_grad_enabled(torch.is_grad_enabled() and x._rows.requires_grad):
             x._source.write_back()
+    elif type(x._rows) is not Tensor and is_compiling():
+        for source in list(_in_graph):
+            source.refresh()
     return x
 
 
@@ -144,7 +160,7 @@ def dense_view(rows: Tensor, source: Any, folded: Folded | None = None) -> Tenso
     """``rows`` itself, unless there is something to remember."""
     if source is None and folded is None:
         return rows
-    result = _C.wrap(DenseView, rows, folded or Folded(), True)
+    result = new_wrapper(DenseView, rows, folded or Folded())
     result._source = source
     return result
 

@@ -10,6 +10,7 @@ from .._extension import _C
 from .errors import Refused
 from .length import Length, Size
 from .number import STALE
+from .parts import new_wrapper
 from .structure import Structure
 from .type import DenseView, RaggedTensor, Wrapper
 
@@ -32,7 +33,7 @@ def plain(x: Any) -> Any:
 def wrap(rows: Tensor, structure: Structure) -> Any:
     """The tensor for users. A batch without a ragged dim is dense."""
     if structure.dims or structure.batch_dim is None:
-        return _C.wrap(RaggedTensor, rows, structure, True)
+        return new_wrapper(RaggedTensor, rows, structure)
     return rows.movedim(0, structure.batch_dim) if structure.batch_dim else rows
 
 

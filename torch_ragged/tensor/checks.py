@@ -35,6 +35,18 @@ def depends_on_data(size: int) -> bool:
     return not (known(size < 2**40) or known(size >= 2**40))
 
 
+def known_contiguous(tensor: Tensor) -> bool:
+    """``is_contiguous()``, or False if that depends on data that the compiler cannot see."""
+    if type(tensor) is Tensor:
+        return tensor.is_contiguous()
+    step = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if not known(size == 1) and not known(stride == step) and not known(stride == larger(step, 1)):
+            return False
+        step = step * size
+    return True
+
+
 def larger(a: Any, b: Any) -> Any:
     return max(a, b) if type(a) is type(b) is int else torch.sym_max(a, b)
 

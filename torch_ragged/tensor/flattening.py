@@ -1,15 +1,18 @@
 """A wrapper as plain tensors, for the inputs and outputs of a compiled graph."""
 
+import sys
 import weakref
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._extension import _C
-from .._private import DYNAMIC_DIMS, is_compiling
+from .._private import has_memory, in_custom_forward, is_compiling, memory_id
 from .aliasing import ReadOnly
 from .length import Length
 from .number import Items, running
+from .parts import SHIFT, attach_parts
 from .registry import step
 from .structure import Folded, Structure
 from .type import DenseView, RaggedTensor, Wrapper
@@ -26,53 +29,74 @@ class Layout(NamedTuple):
     is_copy: bool
 
 
-def _dynamic(tensor: Tensor, dims: Any) -> Tensor:
-    """So that the second batch needs no second compile."""
-    setattr(tensor, DYNAMIC_DIMS, set(dims))
-    return tensor
-
-
 @step("flatten")
 def flatten(x: Any) -> tuple[list[str], Layout]:
-    """``_data`` is the rows, and ``_sizes`` the offsets or a table. ``_extents`` is empty, and has the padded sizes
-    as its shape, since the compiler finds a size that depends on data only in the shape of an inner tensor."""
     structure, source = x._structure, x._source
-    is_dense = type(structure) is Folded
-    if source is not None:
+    if "torch._dynamo" in sys.modules:
+        from . import dynamo_patch
+
+        if not is_compiling():
+            dynamo_patch.check_applied()
+    if source is not None and type(x._rows) is Tensor:
         source.refresh()
-    # A slice of a tensor that does not leave the graph is as good as a copy.
-    is_copy = (
-        source is not None and source is not _SHARED and (type(x._rows) is Tensor or source.leads_to_graph_input())
-    )
-    layout = Layout(None, 0, is_copy) if is_dense else Layout(structure.dims, structure.batch_dim, is_copy)
-    names = ["_data"] if is_dense and structure.count is None else ["_data", "_sizes", "_extents"]
+    elif source is not None and not source.is_fresh():
+        raise RuntimeError(
+            "A compiled function returns a slice of a ragged dim, after changing the tensor that it was cut from "
+            "through a dense view. Slice it after the change."
+        )
     if "_data" not in vars(x):
-        x._data = _dynamic(x._rows.detach(), [0])
-        if len(names) > 1:
-            lengths, device = (structure.count,) if is_dense else structure.lengths, x._rows.device
-            sizes = lengths[0].offsets(device) if len(lengths) == 1 else structure.table(device)
-            x._sizes = _dynamic(sizes, [0])
-            x._extents = _dynamic(sizes.new_empty(*[length.padded for length in lengths], 0), range(len(lengths)))
-        _dynamic(x, [0] if is_dense else structure.special_dims)
-    return names, layout
+        attach_parts(x)
+        if type(x._rows) is Tensor and has_memory(x._rows):
+            _rebuilt.setdefault(memory_id(x._rows), x)
+    # A slice of a tensor that does not leave the graph is as good as a copy.
+    is_copy = source not in (None, _SHARED) and (type(x._rows) is Tensor or source.leads_to_graph_input())
+    names = [name for name in ("_data", "_sizes", "_extents") if name in vars(x)]
+    return names, Layout(None, 0, is_copy) if type(structure) is Folded else Layout(
+        structure.dims, structure.batch_dim, is_copy
+    )
 
 
 @step("unflatten")
 def unflatten(inner: dict[str, Tensor], layout: Layout, shape: Any) -> Wrapper:
     rows, (dims, batch_dim, is_copy) = inner["_data"], layout
+    if is_compiling():
+        from . import dynamo_patch
+
+        dynamo_patch.note_fake_made()
+    elif dims is None and "_sizes" not in inner and not is_copy and type(rows) is Tensor and not in_custom_forward():
+        return rows  # there is nothing to remember
     if dims is None:
-        count = _lengths(inner, False, inner["_extents"].shape[:-1])[1][0] if "_sizes" in inner else None
-        x = _C.wrap(DenseView, rows, Folded(count), False)
+        count = _lengths(inner, False, inner["_extents"].shape[:1])[1][0] if "_sizes" in inner else None
+        x = _C.wrap(DenseView, rows, Folded(count, from_graph=True), False)
     else:
         items, lengths = _lengths(inner, batch_dim is None, [shape[d] for d in dims])
         structure = Structure(items, lengths, dims, batch_dim)
         if len(dims) > 1:
             structure.count.note_total(rows.shape[0])
         x = _C.wrap(RaggedTensor, rows, structure, False)
-    vars(x).update(inner)
+    x._is_graph_input = True
+    if type(rows) is not Tensor:  # a real tensor makes its own, with its shortest sizes
+        vars(x).update(inner)
     if is_copy:
         x._source = _A_COPY
+    if (in_custom_forward() or is_compiling()) and has_memory(rows):  # the output of a graph that trains, or an input
+        _guard_shared_memory(x, rows)
     return x
+
+
+def _guard_shared_memory(x: Wrapper, rows: Tensor) -> None:
+    """The compiler gives each input and output a history of its own, so a write to one would not reach the other's."""
+    other = _rebuilt.get(memory_id(rows))
+    if (
+        other is not None
+        and other._rows is not rows
+        and vars(other).get("_data") is not rows
+        and memory_id(other._rows) == memory_id(rows)
+    ):
+        x._source = _SHARED
+        if other._is_graph_input:
+            other._source = _SHARED
+    _rebuilt[memory_id(rows)] = x
 
 
 def _lengths(inner: dict[str, Tensor], hidden: bool, padded: Any) -> tuple[Items, tuple[Length, ...]]:
@@ -81,5 +105,10 @@ def _lengths(inner: dict[str, Tensor], hidden: bool, padded: Any) -> tuple[Items
     if hidden and running.items is not None and not is_compiling():  # a compiled function inside per_item returns it
         items = running.items
     if sizes.dim() == 1:
-        return items, (Length.of_offsets(items, sizes, padded[0], inner["_data"].shape[0]),)
-    return items, tuple([Length.of_sizes(items, sizes[:, d], size) for d, size in enumerate(padded)])
+        lengths = [Length.of_offsets(items, sizes, padded[0], inner["_data"].shape[0])]
+    else:
+        lengths = [Length.of_sizes(items, sizes[:, d], size) for d, size in enumerate(padded)]
+    for length, shifted in zip(lengths, inner["_extents"].shape[len(lengths) : -1], strict=True):
+        if isinstance(shifted, torch.SymInt) or shifted >= SHIFT:
+            length.samples = (*length.samples, shifted - SHIFT)[: 2 * len(length.samples)]
+    return items, tuple(lengths)

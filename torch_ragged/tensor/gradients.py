@@ -14,9 +14,10 @@ from .blocks import with_last
 from .errors import unsupported
 from .number import Items, running
 from .operands import Frame
+from .parts import new_wrapper
 from .registry import step
 from .structure import Folded
-from .type import DenseView, RaggedTensor
+from .type import DenseView, RaggedTensor, Wrapper
 
 aten = torch.ops.aten
 _SERVED = {aten.add, aten.add_, aten.alias, aten.clone, aten.copy_, aten.detach, aten._to_copy, aten.isnan}
@@ -54,18 +55,29 @@ def rows_of_gradient(gradient: Any, structure: Any) -> Tensor:
 
 @step("gradient of rows")
 def gradient_of_rows(gradient: Tensor, structure: Any) -> Tensor:
-    return gradient if type(structure) is Folded else wrap(gradient, structure)
+    if type(structure) is not Folded:
+        return wrap(gradient, structure)
+    return new_wrapper(DenseView, gradient, structure, follows=False) if structure.from_graph else gradient
+
+
+@step("tangent")
+def as_tangent(x: Wrapper) -> Wrapper:
+    """What the compiler must expect as the gradient of ``x``, which is never a slice."""
+    return new_wrapper(type(x), x._rows, x._structure, follows=False)
 
 
 @step("below autograd")
 def below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if any(type(x) is DenseView and x._source is not None for x in written_by(func, args, kwargs)):
         raise unsupported(func, "in place, on a slice of a ragged dim and past __torch_function__,")
+    first = args[0] if args else None
     args, kwargs = mapped(lambda x: x._rows.detach() if type(x) is DenseView else x, (args, kwargs))
     if not any(map(is_ragged, args)):
         if any(map(is_ragged, leaves((args, kwargs)))):
             raise unsupported(func)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        is_gradient = type(first) is DenseView and func.overloadpacket in _SERVED
+        return gradient_of_rows(result, first._structure) if is_gradient else result
     x = args[0]
     if func is aten.is_same_size.default:
         return x.shape == args[1].shape
@@ -83,7 +95,7 @@ def below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
     result = func(*rows, **{name: value for name, value in kwargs.items() if name != "layout"})
     if func.overloadpacket in (aten.add_, aten.copy_):
         return x
-    wrapper = _C.wrap(RaggedTensor, result, x._structure, False)
+    wrapper = new_wrapper(RaggedTensor, result, x._structure, follows=False)
     if func.overloadpacket in (aten.alias, aten.detach):
         wrapper._source = x._source
     return wrapper

@@ -27,8 +27,8 @@ class Real(Number, torch.SymFloat):  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
         return float
 
-    def made_from(self, name: str, operands: tuple[Any, ...], each: Tensor, guess: Any) -> Number:
-        return (Real if each.is_floating_point() else Length)(self.items, each, guess)
+    def made_from(self, name: str, operands: tuple[Any, ...], each: Tensor, samples: tuple[Any, ...]) -> Number:
+        return (Real if each.is_floating_point() else Length)(self.items, each, samples)
 
 
 class Length(Number, torch.SymInt):  # type: ignore[misc]
@@ -40,8 +40,8 @@ class Length(Number, torch.SymInt):  # type: ignore[misc]
     is_size = False  # known not to be negative
     constant: Any = None  # the value, if all items have it by construction
 
-    def __init__(self, items: Items, each: Tensor | None, guess: Any = None) -> None:
-        super().__init__(items, each, guess)
+    def __init__(self, items: Items, each: Tensor | None, samples: tuple[Any, ...] = ()) -> None:
+        super().__init__(items, each, samples)
         self.factors = Factors(1, (self.serial,))
         # The length that this one grows with, so that both are largest for the same item.
         self.root = self.serial
@@ -57,7 +57,7 @@ class Length(Number, torch.SymInt):  # type: ignore[misc]
     @staticmethod
     def of_sizes(items: Items, each: Tensor | None, padded: Any = None, total: Any = None) -> "Length":
         """From sizes that are known not to be negative."""
-        length = Length(items, each, None if padded is None or depends_on_data(padded) else padded)
+        length = Length(items, each, () if padded is None or depends_on_data(padded) else (padded,))
         length._padded, length._total, length.is_size = padded, total, True
         return length
 
@@ -73,13 +73,13 @@ class Length(Number, torch.SymInt):  # type: ignore[misc]
     @staticmethod
     def repeated(items: Items, size: int) -> "Length":
         length = Length.of_sizes(items, torch.full((items.count,), size, device=items.device), size, items.count * size)
-        length.constant, length.factors = size, Factors(size, ())
+        length.constant, length.factors, length.samples = size, Factors(size, ()), (size, size)
         return length
 
     def for_items(self, items: Items, padded: Any = None) -> "Length":
         """The same sizes as those of ``items``, or with another padded size."""
         length = Length.of_sizes(items, self._each, self.padded if padded is None else padded, self._total)
-        length._given_offsets = self._given_offsets
+        length._given_offsets, length.samples = self._given_offsets, self.samples
         length.cache = {key: x for key, x in list(self.cache.items()) if isinstance(x, Tensor)}
         return length
 
@@ -170,10 +170,10 @@ class Length(Number, torch.SymInt):  # type: ignore[misc]
                 ),
             )
 
-    def made_from(self, name: str, operands: tuple[Any, ...], each: Tensor, guess: Any) -> Number:
+    def made_from(self, name: str, operands: tuple[Any, ...], each: Tensor, samples: tuple[Any, ...]) -> Number:
         if each.is_floating_point():
-            return Real(self.items, each, guess)
-        result = Length(self.items, each, guess)
+            return Real(self.items, each, samples)
+        result = Length(self.items, each, samples)
         if len(operands) == 2 and not any(type(x) is Real for x in operands):
             result._inherit(name, *operands)
         return result

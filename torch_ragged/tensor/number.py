@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._private import backward_pass_id, is_compiling, without_modes
 from .arithmetic import BINARY, COMPARISONS, UNARY, Arithmetic
-from .checks import depends_on_data, known, larger, require_all, smaller
+from .checks import known, larger, require_all, smaller
 from .errors import WAYS_OUT, Disagreement, Refused
 
 Result = TypeVar("Result")
@@ -27,12 +27,13 @@ _serials = itertools.count()
 class Items:
     """Which items a batch has. ``hidden`` ones belong to one run of a per_item function, which sees no batch dim."""
 
-    __slots__ = ("count", "device", "hidden", "writes")
+    __slots__ = ("count", "device", "hidden", "run", "writes")
 
     def __init__(self, count: int, device: torch.device = HOST, hidden: bool = False) -> None:
         self.count = count
         self.device = device if is_compiling() else HOST  # where new lengths are kept
         self.hidden = hidden
+        self.run: Any = None  # under the compiler, what per_item keeps from one node to the next
         self.writes = 0  # stands in for the version that inference tensors lack
 
     @property
@@ -65,14 +66,15 @@ class Number(Arithmetic):
     Its subclasses are SymInt and SymFloat to torch, whose argument parser then takes them wherever it takes a number.
     """
 
-    def __init__(self, items: Items, each: Tensor | None, guess: Any = None) -> None:
+    def __init__(self, items: Items, each: Tensor | None, samples: tuple[Any, ...] = ()) -> None:
         self.items = items
         self._each = each
-        self.guess = guess  # under the compiler: the longest item's value, which decides a branch
+        # Under the compiler, its values for the longest and the shortest item, as far as known. They decide a branch.
+        self.samples = samples
         self.serial = next(_serials)  # names this number in the caches of others, without keeping it alive
         self.cache: dict[Hashable, Any] = {}
 
-    def made_from(self, name: str, operands: tuple[Any, ...], each: Tensor, guess: Any) -> "Number":
+    def made_from(self, name: str, operands: tuple[Any, ...], each: Tensor, samples: tuple[Any, ...]) -> "Number":
         raise NotImplementedError
 
     @property
@@ -116,7 +118,7 @@ class Number(Arithmetic):
             raise Refused(STALE)
         value = self.common_value()
         if value is None and not is_compiling() and self.items.count == 0:
-            return self.guess or 0
+            return 0
         return self.disagree(self.tolist, what) if value is None else value
 
     def disagree(self, values: Callable[[], list[Any]], what: str) -> NoReturn:
@@ -140,12 +142,11 @@ class Number(Arithmetic):
 
     def _calculated(self, name: str, operands: tuple[Any, ...]) -> "Number":
         each = _on_tensors(name, _as_tensors(operands))
-        guesses = [x.guess if isinstance(x, Number) else x for x in operands]
-        guess = None
-        if is_compiling() and not any(x is None for x in guesses):
+        samples: tuple[Any, ...] = ()
+        if is_compiling():
             with contextlib.suppress(ArithmeticError):
-                guess = on_sizes(name, *guesses)
-        return self.made_from(name, operands, each, guess)
+                samples = tuple([on_sizes(name, *values) for values in _samples(operands)])
+        return self.made_from(name, operands, each, samples)
 
     def compare(self, name: str, other: Any) -> Any:
         """A plain bool, on which the items must agree."""
@@ -165,14 +166,24 @@ class Number(Arithmetic):
         other = _plain(other)
         return self.cached((name, _key(other)), lambda: self._agreed(name, other))
 
+    def truths(self, name: str, other: Any) -> Tensor:
+        """A comparison, for each item."""
+        return COMPARISONS[name](*_as_tensors((self, other)))
+
+    def sampled_truths(self, name: str, other: Any) -> list[bool]:
+        """Under the compiler. If no sample is known, a length of 2 takes the usual branch of the usual checks."""
+        samples = _samples((self, other)) or [[2 if isinstance(x, Number) else x for x in (self, other)]]
+        return [known(COMPARISONS[name](*values)) for values in samples]
+
     def _agreed(self, name: str, other: Any) -> bool:
-        truths = COMPARISONS[name](*_as_tensors((self, other)))
+        truths = self.truths(name, other)
         if not is_compiling():
             truth = _common(truths) if len(truths) else False
             return self.disagree(truths.tolist, "a comparison of a length") if truth is None else truth
-        guesses = [x.guess if isinstance(x, Number) else x for x in (self, other)]
-        truth = known(COMPARISONS[name](*[2 if x is None or depends_on_data(x) else x for x in guesses]))
-        fault = f"The items disagree on a comparison of a length at {running.line}, and a graph holds only one branch"
+        truth, *others = self.sampled_truths(name, other)
+        if others not in ([], [truth]):
+            self.disagree(list, "a comparison of a length")
+        fault = f"The items disagree on a comparison of a length at {running.line}, and the graph has only one branch"
         require_all(truths == truth, fault, str)
         return truth
 
@@ -235,6 +246,12 @@ def on_sizes(name: str, *sizes: Any) -> Any:
     """The operation on plain or symbolic numbers."""
     special = {"sym_max": larger, "sym_min": smaller, "sym_float": torch.sym_float}
     return (special.get(name) or BINARY.get(name) or UNARY[name])(*sizes)
+
+
+def _samples(operands: tuple[Any, ...]) -> list[list[Any]]:
+    """The operands for each item of which all have a sample."""
+    count = min(len(x.samples) for x in operands if isinstance(x, Number))
+    return [[x.samples[i] if isinstance(x, Number) else x for x in operands] for i in range(count)]
 
 
 def _is_number(x: Any) -> bool:

@@ -16,8 +16,6 @@ RULES: dict[Any, Function] = {}
 TAKE_LENGTHS: set[Function] = set()
 # For the docs: the names that each file of rules serves.
 FAMILIES: dict[str, set[str]] = {}
-# Each tensor class, with the class that the compiler's front end takes it for.
-IN_GRAPH: list[tuple[type, type]] = []
 
 _METHODS = {name: getattr(Tensor, name) for name in dir(Tensor)}
 _NAMESPACES = vars(torch), _METHODS, vars(torch.nn.functional), vars(torch.special)

@@ -175,8 +175,9 @@ class Folded:
     form = None
     hidden = False
 
-    def __init__(self, count: Length | None = None) -> None:
+    def __init__(self, count: Length | None = None, from_graph: bool = False) -> None:
         self.count = count
+        self.from_graph = from_graph  # then its gradient must be a wrapper too, and is otherwise plain
 
 
 def table_of(items: Items, sizes: Sequence[Size], device: torch.device) -> Tensor:

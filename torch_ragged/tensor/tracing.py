@@ -1,10 +1,10 @@
 """How the compiler's front end sees us: each call is one node, whose rule runs later, on fake tensors.
 
 The front end holds a length as the expression that gives it, and the node works it out. This file imports the compiler,
-which takes over a second, so only code that is being compiled imports it. It changes nothing in torch, but relies on
-``as_subclass`` to make the front end call ``__torch_function__``; ``_with_rules`` checks that it does.
+which takes over a second, so only code that is being compiled imports it.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,26 +13,42 @@ from torch import Tensor
 from torch.compiler import allow_in_graph, assume_constant_result, is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
-from .._private import as_plain_tensors, excuse_hidden_sizes, run_eagerly, traced_line, with_rules
+from .._private import (
+    HigherOrderOperator,
+    excuse_hidden_sizes,
+    is_compiling,
+    run_eagerly,
+    traced_line,
+    with_rules,
+    without_modes,
+)
+from . import dynamo_patch  # noqa: F401
 from .arguments import Args, Kwargs
 from .arithmetic import BINARY, COMPARISONS, Arithmetic
 from .dispatch import needs_padded_sizes
-from .errors import name_of
+from .errors import name_of, unsupported
 from .number import Number, on_sizes, running
-from .registry import IN_GRAPH, RULES, SIZE_QUERIES, Function, functions_named, getters
+from .registry import RULES, SIZE_QUERIES, Function, functions_named, getters
 
 # Tags of the tuples that stand for these in a node's arguments.
 _NUMBER, _SLICE = "torch_ragged.number", "torch_ragged.slice"
 # The front end answers these from the wrapper itself.
 _ABOUT_THE_WRAPPER = {
-    *functions_named("dim ndimension is_floating_point is_complex element_size get_device __len__"),
+    *functions_named("dim ndimension is_floating_point is_complex element_size get_device"),
     *getters("dtype device ndim is_cpu is_cuda is_meta is_mps is_sparse is_quantized requires_grad itemsize"),
 }
+# The front end asks us to look up those of a tensor's methods that are written in Python.
+_PYTHON_METHODS = {method.__get__: method for method in vars(Tensor).values() if inspect.isfunction(method)}
 # These give a number or a bool, which a node cannot return.
 _COUNTS = set(functions_named("numel nelement"))
 _QUESTIONS = set(functions_named("is_contiguous is_conj is_neg"))
 _LAYOUT = getters("layout")[0]
+_BOTH = 2
 _FUNCTIONS: dict[str, Function] = {}
+
+
+class TracedSplit(BaseException):
+    """Inside per_item, the longest and the shortest item disagree on a comparison, which is in ``args``."""
 
 
 class TracedLength(Arithmetic):
@@ -52,7 +68,10 @@ class TracedLength(Arithmetic):
             return call(_operate, (name, self, other), {})
         if not isinstance(other, TracedLength | int | float | torch.SymInt):
             return name == "ne"
-        return other is self if name == "eq" and other is self else ask(_operate, name, self, other)[0] == 1
+        answer = ask(_compare, name, self, other)[0]
+        if answer == _BOTH:
+            raise TracedSplit(name, self, other)
+        return answer == 1
 
     def __index__(self) -> int:
         return ask(_index, self)[0]
@@ -114,14 +133,25 @@ def _operate(name: str, *operands: Any) -> Any:
     return number.calculate(name, *operands)
 
 
+def _compare(name: str, first: Any, second: Any) -> int:
+    is_hidden = isinstance(first, Number) and first.items.run is not None and is_compiling()
+    if is_hidden and len(set(first.sampled_truths(name, second))) > 1:
+        return _BOTH
+    return COMPARISONS[name](first, second)
+
+
 def _index(number: Number) -> int:
     return int(number)
+
+
+def _is_jagged(x: Tensor) -> bool:
+    return x.layout == torch.jagged
 
 
 def _describe(x: Any) -> list[int]:
     """Whether the batch is hidden, and then whether each dim is ragged."""
     structure = x._structure
-    with as_plain_tensors():
+    with without_modes():
         return [structure.hidden, *[d in getattr(structure, "dims", ()) for d in range(x.dim())]]
 
 
@@ -186,24 +216,15 @@ def ask(func: Function, *args: Any, **kwargs: Any) -> Any:
     return _node(_register(func), caller()[1], encoded(args), encoded(list(kwargs.items())), True).shape[:-1]
 
 
-def _with_rules(result: Any) -> Any:
-    if isinstance(result, tuple | list):
-        parts = [_with_rules(part) for part in result]
-        return type(result)(parts)
-    for kind, seen_as in IN_GRAPH if is_dynamo_compiling() else ():
-        if isinstance(result, kind):
-            with as_plain_tensors():
-                result = result.as_subclass(seen_as)
-            if not has_torch_function_unary(result):
-                raise RuntimeError(
-                    f"torch_ragged cannot compile on torch {torch.__version__}: as_subclass has changed."
-                )
-            return result
+def _checked(result: Any) -> Any:
+    """Raises if dynamo_patch.py has had no effect."""
+    if is_dynamo_compiling() and getattr(type(result), "_has_rules", False) and not has_torch_function_unary(result):
+        raise RuntimeError(f"torch_ragged cannot compile a RaggedTensor on torch {torch.__version__}.")
     return result
 
 
 def _sizes(func: Function, x: Any, *dim: Any) -> Any:
-    with as_plain_tensors():
+    with without_modes():
         padded = x.size()
     hidden, *is_ragged = ask(_describe, x)
     if hidden == 0 and needs_padded_sizes(caller()[0]):
@@ -212,17 +233,37 @@ def _sizes(func: Function, x: Any, *dim: Any) -> Any:
     return sizes[dim[0]] if dim else _shape(sizes, sizes if hidden == 1 else padded)
 
 
+def checkpointed(func: Any, args: Args, kwargs: Kwargs, context: Any) -> Any:
+    """The front end traces the body, within ``context``. That closes over the tensors, or the call would come back."""
+    if func is not torch.ops.higher_order.tag_activation_checkpoint:
+        raise unsupported("a higher-order operator other than checkpoint")
+    body, *operands = args
+    tensors = {name: x for name, x in kwargs.items() if isinstance(x, Tensor | TracedLength)}
+
+    def closed(**options: Any) -> Any:
+        if context is None:
+            return body(*operands, **tensors, **options)
+        with context():
+            return body(*operands, **tensors, **options)
+
+    return func(closed, **{name: x for name, x in kwargs.items() if name not in tensors})
+
+
 def call(func: Function, args: Args, kwargs: Kwargs, through: Callable[..., Any] | None = None, *first: Any) -> Any:
     """``through(*first, name, *args, **kwargs)`` makes the call, if it is given."""
+    if isinstance(func, HigherOrderOperator):
+        return checkpointed(func, args, kwargs, None)
+    if func in _PYTHON_METHODS:
+        return lambda *more, **options: call(_PYTHON_METHODS[func], (args[0], *more), options)
     if func in SIZE_QUERIES:
         return _sizes(func, *[x for x in (*args, *kwargs.values()) if x is not None])
-    if func == Tensor.__len__ and isinstance(args[0], IN_GRAPH[0][0]):
+    if func == Tensor.__len__:
         return _sizes(func, args[0], 0)
     if func in _ABOUT_THE_WRAPPER:
-        with as_plain_tensors():
+        with without_modes():
             return func(*args, **kwargs)
     if func == _LAYOUT:
-        return torch.jagged if isinstance(args[0], IN_GRAPH[0][0]) and through is None else torch.strided
+        return torch.jagged if ask(_is_jagged, *args)[0] == 1 else torch.strided
     if func in _COUNTS:
         return ask(func, *args)[0] if through is None else TracedShape(list(_sizes(func, *args)), None).numel()
     if func in _QUESTIONS:
@@ -232,7 +273,7 @@ def call(func: Function, args: Args, kwargs: Kwargs, through: Callable[..., Any]
         return dims[0] if len(dims) == 1 else tuple(dims)
     if through is not None:
         func, args = through, (*first, _register(func), *args)
-    return _with_rules(_node(_register(func), caller()[1], encoded(args), encoded(list(kwargs.items())), False))
+    return _checked(_node(_register(func), caller()[1], encoded(args), encoded(list(kwargs.items())), False))
 
 
 def registered(name: str) -> Function:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._private import as_plain_tensors, run_eagerly
+from .._private import as_plain_tensors, run_eagerly, without_modes
 from ..ops._common import Number, Side
 from .arguments import Args, Kwargs
 from .dispatch import asking_module, dispatch, needs_padded_sizes
 from .errors import unsupported
-from .registry import IN_GRAPH, RULES, SIZE_QUERIES, Function, step
+from .registry import RULES, SIZE_QUERIES, Function, step
 
 
 def as_one_call(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -31,9 +31,11 @@ def _eagerly(function: Function, args: Args, kwargs: Kwargs) -> Any:
 class Wrapper(Tensor):
     """Stands for the tensor ``_rows``, whose history is the only one (see csrc/python/wrapper.h)."""
 
+    _has_rules = True  # see dynamo_patch.py
     _rows: Tensor
     _structure: Any
     _source: Any = None  # an aliasing.Source, if the rows are a copy that stands for a view
+    _is_graph_input = False
     _permuted = False  # whether a dense tensor made in the same way would be out of order in memory
 
     # The compiler would try to rebuild a wrapper from its base.
@@ -43,7 +45,7 @@ class Wrapper(Tensor):
         return False
 
     def as_subclass(self, cls: Any) -> Any:
-        """The compiler calls this on the outputs of a graph (see ``_as_seen_in_graph``)."""
+        """The compiler calls this on the outputs of a graph."""
         if not issubclass(cls, Wrapper):
             raise unsupported("as_subclass")
         return self
@@ -71,6 +73,10 @@ class Wrapper(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], layout: Any, size: Any, stride: Any) -> "Wrapper":
         with as_plain_tensors():
             return RULES["unflatten"](inner, layout, size)
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        with as_plain_tensors():
+            return RULES["tangent"](self)
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("_data", "_sizes", "_extents"):
@@ -117,7 +123,7 @@ class RaggedTensor(Wrapper):
     @property
     def padded_shape(self) -> torch.Size:
         """The shape of the padded form, in plain numbers. ``shape`` has each item's own size on a ragged dim."""
-        with as_plain_tensors():
+        with without_modes():
             return self.size()
 
     def offsets(self) -> Tensor:
@@ -174,21 +180,3 @@ class DenseView(Wrapper):
 
             return tracing.call(func, args, kwargs or {})
         return RULES["dense view"](func, args, kwargs or {})
-
-
-class _Absent:
-    def __get__(self, *_: Any) -> Any:
-        raise AttributeError
-
-
-def _as_seen_in_graph(kind: type) -> type:
-    """A class without instances, as which the compiler's front end sees a tensor that was made in the graph.
-
-    The front end calls ``__torch_function__`` on such a tensor only after ``as_subclass``, and that only takes a class
-    which is no wrapper.
-    """
-    hidden = {"__tensor_flatten__": _Absent(), "__tensor_unflatten__": _Absent()}
-    return type(kind.__name__, (kind,), {**hidden, "__torch_dispatch__": Tensor.__torch_dispatch__})
-
-
-IN_GRAPH.extend((kind, _as_seen_in_graph(kind)) for kind in (RaggedTensor, DenseView))

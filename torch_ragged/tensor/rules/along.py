@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import ops
 from ..batch import Batch, each_tensor, is_ragged, widened_by_autocast
 from ..blocks import coordinates, lines_along, reordered
-from ..checks import listed, wrapped_dim, wrapped_dims
+from ..checks import known_contiguous, listed, wrapped_dim, wrapped_dims
 from ..errors import unsupported
 from ..items import picked
 from ..length import Length
@@ -36,8 +36,8 @@ def along(batch: Batch, dim: int, operator: Callable[[Tensor, Tensor], Tensor]) 
     if (
         len(order) > 1
         and rows.dim() > 1
-        and (heads := rows.movedim(0, -1)).is_contiguous()
-        and not rows.is_contiguous()
+        and known_contiguous(heads := rows.movedim(0, -1))
+        and not known_contiguous(rows)
     ):
         # Attention scores have their heads first in memory. The lines of all heads are one batch, so nothing moves.
         offsets = batch.structure.line_offsets(1, rows.device, math.prod(rows.shape[1:]))

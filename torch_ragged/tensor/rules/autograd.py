@@ -55,6 +55,11 @@ def is_leaf(func: Function, input: RaggedTensor) -> bool:
     return grad_fn(Tensor.grad_fn.__get__, input) is None  # type: ignore[union-attr]
 
 
+@rule("", *getters("grad_dtype"))
+def grad_dtype(func: Function, input: RaggedTensor) -> Any:
+    return input._rows.grad_dtype if input._rows.is_leaf else input.dtype
+
+
 @rule("requires_grad_", Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def set_requires_grad(func: Function, input: RaggedTensor, requires_grad: bool = True) -> RaggedTensor:
     if requires_grad != input.requires_grad:

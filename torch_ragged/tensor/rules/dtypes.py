@@ -8,6 +8,7 @@ from torch import Tensor
 from ..aliasing import as_view, view_of
 from ..arguments import mapped
 from ..batch import Batch, is_ragged, unwrap, wrap
+from ..checks import known_contiguous
 from ..errors import unsupported
 from ..length import Length
 from ..registry import Function, getters, rule
@@ -44,7 +45,7 @@ def contiguous(func: Function, input: RaggedTensor, memory_format: Any = None) -
 
 @rule("is_contiguous")
 def is_contiguous(func: Function, input: RaggedTensor, memory_format: Any = torch.contiguous_format) -> bool:
-    return memory_format == torch.contiguous_format and Batch(input._rows, input._structure).values().is_contiguous()
+    return memory_format == torch.contiguous_format and known_contiguous(Batch(input._rows, input._structure).values())
 
 
 @rule("pin_memory")

@@ -18,11 +18,14 @@ from ..checks import expected, known, wrapped_dim
 from ..constructors import as_nested_tensor
 from ..errors import unsupported
 from ..items import joined
+from ..keys import indexed
 from ..length import Length, Size, at_least, at_most
 from ..number import Items
 from ..operands import Frame, common_structure
 from ..registry import Function, rule
 from ..structure import Structure
+from .along import item_dim
+from .pointwise import calculate
 from .reshape import per_item_view
 
 
@@ -94,6 +97,19 @@ def stack(func: Function, tensors: Sequence[Any], dim: int = 0) -> Tensor:
     if len(ragged_dims) > 1:
         raise unsupported(func, "of tensors that are ragged on different dims")
     return cat(func, [Batch.of(x).unsqueezed(dim).result() if is_ragged(x) else x.unsqueeze(dim) for x in tensors], dim)
+
+
+@rule("diff")
+def diff(func: Function, input: Any, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    parts = [x for x in (prepend, input, append) if x is not None]
+    dim = item_dim(func, next(filter(is_ragged, parts)), dim)
+    if n < 1:
+        raise unsupported(func, f"with n={n}")
+    batch = concatenated(parts, dim) if len(parts) > 1 else Batch.of(input)
+    for _ in range(n):
+        later, earlier = indexed(batch, dim, slice(1, None)), indexed(batch, dim, slice(None, -1))
+        batch = calculate(torch.logical_xor if batch.rows.dtype == torch.bool else torch.sub, later, earlier)
+    return batch.result()
 
 
 def _pads_by_dim(func: Function, batch: Batch, pad: Sequence[Size]) -> dict[int, tuple[Any, Any]]:

@@ -10,10 +10,13 @@ from ..blocks import reordered
 from ..checks import wrapped_dim
 from ..errors import Disagreement, unsupported
 from ..length import product
+from ..number import running
 from ..operands import Frame
 from ..registry import RULES, Function, getters, rule
 from ..sizes import shape_of
 from ..type import RaggedTensor
+from .pointwise import pointwise
+from .reductions import reduce_tensor
 
 
 @rule("size", *getters("shape"))
@@ -55,7 +58,7 @@ def ask_rows(func: Function, input: RaggedTensor, *args: Any) -> bool:
 
 @rule("data_ptr storage_offset", *getters("nbytes"))
 def ask_about_memory(func: Function, input: RaggedTensor) -> int:
-    if input._structure.hidden:
+    if input._structure.items is running.items:
         raise unsupported(func)
     return func(input._rows)
 
@@ -76,6 +79,12 @@ def only_value(func: Function, input: RaggedTensor) -> Any:
     if len(set(map(repr, values))) > 1:
         raise Disagreement(list(map(repr, values)), f"{func.__name__} of a tensor")
     return first
+
+
+@rule("__contains__")
+def contains(func: Function, input: RaggedTensor, element: Any) -> bool:
+    found = reduce_tensor("any", pointwise(torch.eq, input, element), None, False, {})
+    return only_value(Tensor.__bool__, found) if is_ragged(found) else bool(found)
 
 
 @rule("equal allclose")

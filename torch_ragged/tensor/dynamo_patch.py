@@ -1,0 +1,57 @@
+"""Our one change to torch: the compiler's front end calls ``__torch_function__`` on our tensors.
+
+It does so for other subclasses, but not for those that wrap tensors. Without it, ``x.size(1)`` would be the padded
+length, ``numel()`` the padded count, and nn.Transformer would take its fast path. The change affects no other class.
+
+This imports the compiler, which takes over a second, so it is loaded only once the compiler meets a batch.
+"""
+
+import inspect
+import threading
+from typing import Any
+
+import torch
+from torch._dynamo.variables import builder
+from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
+
+_PARAMETERS = ["target_cls", "tx", "proxy", "example_value", "subclass_type", "options"]
+_state = threading.local()
+
+
+def _cannot_compile(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"torch_ragged cannot compile a RaggedTensor on torch {torch.__version__}, since {what}. Upgrade torch_ragged, "
+        "or run without torch.compile."
+    )
+
+
+_construct: Any = getattr(builder, "construct_tensor_variable", None)
+if _construct is None or list(inspect.signature(_construct).parameters) != _PARAMETERS:
+    raise _cannot_compile("its construct_tensor_variable has changed")
+
+
+def _with_rules(target_cls: Any, tx: Any, proxy: Any, example_value: Any, subclass_type: Any, options: Any) -> Any:
+    if not getattr(type(example_value), "_has_rules", False):
+        return _construct(target_cls, tx, proxy, example_value, subclass_type, options)
+    _state.awaited = False
+    variable = _construct(TensorWithTFOverrideVariable, tx, proxy, example_value, type(example_value), options)
+    variable.install_global(tx)
+    return variable
+
+
+builder.construct_tensor_variable = _with_rules  # type: ignore[assignment]
+
+
+def note_fake_made() -> None:
+    """If the front end has asked for the fake of an input, it must now pass it through our change."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") != builder.__name__:
+        frame = frame.f_back
+    _state.awaited = getattr(_state, "awaited", False) or frame is not None
+
+
+def check_applied() -> None:
+    """The compiler flattens each real input before a graph first runs."""
+    if getattr(_state, "awaited", False):
+        _state.awaited = False
+        raise _cannot_compile("its front end no longer makes tensors by construct_tensor_variable")

@@ -1,0 +1,52 @@
+"""Makes a wrapper, and the plain tensors that stand for it at the edge of a compiled graph."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._extension import _C
+from .._private import DYNAMIC_DIMS, backward_pass_id, is_compiling
+from .length import Length
+from .structure import Folded
+
+# Added to a shortest size, since the compiler makes a graph of its own for a size of 0 or 1.
+SHIFT = 3
+
+
+def new_wrapper(kind: type, rows: Tensor, structure: Any, follows: bool = True) -> Any:
+    x = _C.wrap(kind, rows, structure, follows)
+    if type(rows) is not Tensor and is_compiling():  # now, since the compiler asks for them when it has stopped tracing
+        attach_parts(x)
+    return x
+
+
+def _dynamic(tensor: Tensor, dims: Any) -> Tensor:
+    """So that the second batch needs no second compile."""
+    setattr(tensor, DYNAMIC_DIMS, set(dims))
+    return tensor
+
+
+def attach_parts(x: Any) -> None:
+    """``_data`` is the rows, and ``_sizes`` the offsets or a table of sizes.
+
+    ``_extents`` is empty, and has the padded sizes and then the shortest ones as its shape: the compiler finds a size
+    that depends on data only in the shape of an inner tensor.
+    """
+    structure, device = x._structure, x._rows.device
+    is_dense = type(structure) is Folded
+    x._data = _dynamic(x._rows.detach(), [0])
+    _dynamic(x, [0] if is_dense else structure.special_dims)
+    if is_dense and structure.count is None:
+        return
+    lengths = (structure.count,) if is_dense else structure.lengths
+    sizes = lengths[0].offsets(device) if len(lengths) == 1 else structure.table(device)
+    x._sizes = _dynamic(sizes, [0])
+    extents = [*[length.padded for length in lengths], *[_shortest(length) + SHIFT for length in lengths]]
+    x._extents = _dynamic(sizes.new_empty(*extents, 0), range(len(extents)))
+
+
+def _shortest(length: Length) -> int:
+    """Only that of an input counts. It is -1 if it is not at hand."""
+    if is_compiling() or backward_pass_id() != -1 or not length.each.is_cpu or length.items.count == 0:
+        return -1
+    return length.cached("shortest", lambda: int(length.each.min()))
