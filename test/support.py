@@ -117,3 +117,8 @@ def assert_same_training(actual, expected, inputs, tolerance=1e-8):
         torch.testing.assert_close(
             torch.autograd.grad(losses[0], inputs, materialize_grads=True), wanted, atol=tolerance, rtol=tolerance
         )
+
+
+def each_alone(function, *columns):
+    """The function on each item as a dense batch of one."""
+    return [function(*[x[None] for x in items])[0] for items in zip(*columns, strict=True)]

@@ -152,7 +152,10 @@ ALIKE = {
     "there and back": lambda x: x.flatten(2).mT.reshape(len(x), x.size(2), x.size(3), 3),
     "gram": lambda x: x @ x.mT,
     "products": lambda x: x.mT @ (x @ x.mT),
-    "dense operands": lambda x: (x @ TABLE.to(x.device).T[: padded_size(x, 3), :2], TABLE.to(x.device)[:2, : padded_size(x, 2)] @ x),
+    "dense operands": lambda x: (
+        x @ TABLE.to(x.device).T[: padded_size(x, 3), :2],
+        TABLE.to(x.device)[:2, : padded_size(x, 2)] @ x,
+    ),
 }
 
 

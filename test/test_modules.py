@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support import assert_same, assert_same_training, leaf, padded_size
+from support import assert_same, assert_same_training, each_alone, leaf, padded_size
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
@@ -27,10 +27,6 @@ def batch(parts):
     return nested.as_nested_tensor(parts, jagged_dim=1)
 
 
-def alone(function, *arguments):
-    return [function(*[x[None] for x in each])[0] for each in zip(*arguments, strict=True)]
-
-
 @pytest.mark.parametrize("row", [(4,), (2, 4), (3, 2, 4)])
 @pytest.mark.parametrize("kind", ["plain", "causal", "mask", "bias", "dense query", "dense keys"])
 def test_scaled_dot_product_attention(real_device, row, kind):
@@ -45,7 +41,7 @@ def test_scaled_dot_product_attention(real_device, row, kind):
     join_q, join_k = (torch.stack if kind == name else batch for name in ("dense query", "dense keys"))
     actual = attend(join_q(q), join_k(k), join_k(v))
     assert nested.is_nested(actual) == (kind != "dense query")
-    assert_same_training(actual.unbind(), alone(attend, q, k, v), q + k + v + [mask] * (kind == "bias"))
+    assert_same_training(actual.unbind(), each_alone(attend, q, k, v), q + k + v + [mask] * (kind == "bias"))
 
 
 @pytest.mark.parametrize(("key_heads", "grouped"), [(2, True), (1, False)])
@@ -55,7 +51,7 @@ def test_attention_shares_key_heads(real_device, key_heads, grouped):
     def attend(q, k):
         return sdpa(q.transpose(1, 2), k.transpose(1, 2), k.transpose(1, 2), enable_gqa=grouped)
 
-    assert_same_training(attend(batch(q), batch(k)), alone(attend, q, k), q + k)
+    assert_same_training(attend(batch(q), batch(k)), each_alone(attend, q, k), q + k)
 
 
 def test_masks_that_are_not_plain_tensors():
@@ -65,7 +61,9 @@ def test_masks_that_are_not_plain_tensors():
     assert torch.equal(sdpa(x, x, x, (x @ x.mT) * 0), sdpa(x, x, x))
     with pytest.raises(RuntimeError, match="item 0 has 5 rows in one and 4"):
         sdpa(x, x, x, shorter.mT[:, :1])
-    each = alone(lambda q, k: sdpa(q, k, k, causal_lower_right(q.shape[1], k.shape[1])), shorter.unbind(), x.unbind())
+    each = each_alone(
+        lambda q, k: sdpa(q, k, k, causal_lower_right(q.shape[1], k.shape[1])), shorter.unbind(), x.unbind()
+    )
     assert_close(list(sdpa(shorter, x, x, causal_lower_right(7, 7)).unbind()), each)
 
 
@@ -132,7 +130,9 @@ def test_transformer(real_device, training, options, masks):
 
     def run(source, target, **settings):
         if not nested.is_nested(target) or masks == "all":
-            settings["tgt_mask"] = module.generate_square_subsequent_mask(padded_size(target, 1), real_device, torch.float64)
+            settings["tgt_mask"] = module.generate_square_subsequent_mask(
+                padded_size(target, 1), real_device, torch.float64
+            )
         if options:
             return module(source, target, **settings)
         return module(source.transpose(0, 1), target.transpose(0, 1), **settings).transpose(0, 1)
@@ -141,7 +141,7 @@ def test_transformer(real_device, training, options, masks):
     padding = {f"{name}_key_padding_mask": source.padding_mask() for name in ("src", "memory")}
     with torch.set_grad_enabled(training):
         actual = run(source, target, **padding if masks == "all" else {"tgt_is_causal": True})
-        assert_same_training(actual, alone(run, sources, targets), [*sources, *targets, *module.parameters()])
+        assert_same_training(actual, each_alone(run, sources, targets), [*sources, *targets, *module.parameters()])
 
 
 def test_a_module_that_is_not_batch_first_says_so():

@@ -230,7 +230,11 @@ def test_an_epoch_under_inductor_needs_at_most_three_compiles(real_device, fresh
         for run in (compiled, step):
             logits, loss = run(*((ids.values(), ids.offsets()) if built_inside else (ids,)))
             outcomes.append(
-                (logits.padded_shape, logits.values(), torch.autograd.grad(loss + logits.mean(), list(model.parameters())))
+                (
+                    logits.padded_shape,
+                    logits.values(),
+                    torch.autograd.grad(loss + logits.mean(), list(model.parameters())),
+                )
             )
         assert_close(*outcomes)
     assert 0 < counter.frame_count <= 3

@@ -114,6 +114,18 @@ def test_generation_and_caches_take_the_ordinary_path(family, use_cache):
     assert list(outputs[0]) == list(outputs[1]) and len(outputs[0]) == 2
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral"])
+def test_a_loop_written_by_hand_keeps_its_context(family):
+    ids = torch.randint(3, 30, (2, 7))
+    mask = torch.tensor([[1] * 7, [0] * 3 + [1] * 4])
+    plain, results = tiny(family, "LM").eval(), []
+    for model in (plain, unpad(copy.deepcopy(plain))):
+        cache = model(ids[:, :-1], attention_mask=mask[:, :-1]).past_key_values
+        results.append(model(ids[:, -1:], attention_mask=mask, past_key_values=cache).logits)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert model(ids, attention_mask=mask, use_cache=False).past_key_values is None
+
+
 def test_copies_checkpointing_and_tuples(tmp_path):
     model, (ids, real) = unpad(unpad(tiny("llama", "LM"))), tokens()
     expected = model(ids, real, labels=ids)

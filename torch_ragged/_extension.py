@@ -78,7 +78,7 @@ def _cached() -> Path:
 
 
 def _load() -> Any:
-    if torch.__version__ < "2.11":
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 11):  # a pre-release counts as its release
         raise ImportError(f"torch_ragged needs torch 2.11 or later, not {torch.__version__}. Run: pip install -U torch")
     path = _PACKAGE / _FILE if (_PACKAGE / _FILE).exists() else _cached()
     spec: Any = importlib.util.spec_from_file_location(f"{__package__}.{_NAME}", path)

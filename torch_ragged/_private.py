@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 
@@ -42,6 +44,11 @@ _get_mode, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.F
 def is_compiling() -> bool:
     """In torch 2.11, the public function is False while the compiler runs code on fake tensors."""
     return is_dynamo_compiling() or _get_mode(_FAKE) is not None
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """The compiler also computes on its tensors while no mode of its own is on."""
+    return isinstance(tensor, FakeTensor | FunctionalTensor)
 
 
 def in_custom_forward() -> bool:

@@ -18,10 +18,16 @@ class _Header(NamedTuple):
     """What each rank tells all others first, so that a fault raises on all of them and none waits."""
 
     fault: str | None
-    form: tuple[Any, ...] = ()  # the dtype, the ragged dim and the shape of a row
+    form: tuple[Any, ...] = ()  # the dtype, the ragged dim, the shape of a row and the kind of device
     trains: bool = False
     items: tuple[int, ...] = ()  # for each rank
     rows: tuple[int, ...] = ()
+
+
+def _as_bytes(rows: Tensor) -> Tensor:
+    """An empty tensor counts as contiguous with any stride, and could then not be viewed."""
+    flat = rows.resolve_conj().resolve_neg().contiguous().flatten()
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
 class _Exchange(torch.autograd.Function):
@@ -31,7 +37,7 @@ class _Exchange(torch.autograd.Function):
         result = rows.new_empty(sum(received), *rows.shape[1:])
         # As bytes, since a backend takes only some dtypes.
         width = rows.shape[1:].numel() * rows.itemsize
-        output, source = (x.resolve_conj().contiguous().flatten().view(torch.uint8) for x in (result, rows))
+        output, source = (_as_bytes(x) for x in (result, rows))
         dist.all_to_all_single(output, source, [n * width for n in received], [n * width for n in sent], group)
         return result
 
@@ -57,7 +63,7 @@ def _header(batch: Any, counts: list[int] | None, ranks: int) -> _Header:
     if not isinstance(batch, RaggedTensor) or not isinstance(batch.ragged_dim, int) or batch._structure.batch_dim != 0:
         return _Header("batch must be a RaggedTensor with the batch first and one ragged dim")
     dim, items = batch.ragged_dim, batch.shape[0]
-    form = batch.dtype, dim, (*batch.shape[1:dim], *batch.shape[dim + 1 :])
+    form = batch.dtype, dim, (*batch.shape[1:dim], *batch.shape[dim + 1 :]), batch.device.type
     trains = batch.requires_grad and torch.is_grad_enabled()
     if counts is None:
         return _Header(None, form, trains, (items,) * ranks, (batch.values().shape[dim - 1],) * ranks)
@@ -74,14 +80,15 @@ def _send(name: str, batch: RaggedTensor, counts: list[int] | None, group: Any) 
     for sender, header in enumerate(headers):
         if header.fault:
             raise ValueError(f"{name}: on rank {sender}, {header.fault}.")
-    # A batch without rows may not know its dtype or row shape, so it takes the others'.
-    forms = {sender: header.form for sender, header in enumerate(headers) if any(header.rows)} or {rank: own.form}
+    # A batch without rows may not know its dtype, row shape or device, so it takes the others'.
+    forms = {sender: header.form for sender, header in enumerate(headers) if any(header.rows)}
+    forms = forms or {rank: max((header.form for header in headers), key=lambda form: form[-1] != "cpu")}
     if len(set(forms.values())) > 1:
-        raise ValueError(f"{name}: the ranks differ in dtype, ragged dim or row shape: {forms}.")
-    dtype, dim, row = form = next(iter(forms.values()))
+        raise ValueError(f"{name}: the ranks differ in dtype, ragged dim, row shape or device: {forms}.")
+    dtype, dim, row, device = form = next(iter(forms.values()))
     rows, lengths = batch.values().movedim(batch.ragged_dim - 1, 0), batch.lengths().long()
     if form != own.form:
-        rows = rows.reshape(0, *row).to(dtype)
+        rows, lengths = rows.reshape(0, *row).to(device, dtype), lengths.to(device)
     # The backward pass is a collective too, so every rank needs it if one does.
     if (
         any(header.trains for header in headers)

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
 from . import ops
 from ._private import REPLICATE
 from .tensor import RaggedTensor, as_nested_tensor, nested_tensor_from_jagged
+from .tensor.dispatch import with_padded_sizes
 
 __all__ = ["unpad"]
 
@@ -27,6 +28,7 @@ HEADS = ("ForCausalLM", "ForMaskedLM", "ForSequenceClassification", "ForTokenCla
 _INPUTS = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 _LABELS, _IGNORED = ("labels", "shift_labels"), -100
 _SETTINGS = ("attention_mask", "return_dict", "output_hidden_states", "num_items_in_batch", "is_causal", "ragged_rows")
+_SETTINGS += ("use_cache",)
 # Generation passes one of these, and gets the ordinary path.
 _OF_GENERATION = ("cache", "past_key_values", "use_cache", "logits_to_keep")
 
@@ -131,19 +133,40 @@ def _forward(model: Any, forward: Callable[..., Any], signature: Any, *args: Any
         functools.partial(_base_on_ragged, model, forward) if model is model.base_model else lambda x: forward(**x)
     )
     if isinstance(tokens, RaggedTensor):
-        output = on_ragged(_all_ragged(model, given, tokens))
+        given, kept = _all_ragged(model, given, tokens), None
     else:
         given, kept = _without_padding(model, given, tokens)
-        output = _mapped(on_ragged(given), lambda x: _padded(x, kept) if isinstance(x, RaggedTensor) else x)
+    with with_padded_sizes():  # a classifier finds the last token by arange(T)
+        output = on_ragged(given)
+    if kept is not None:
+        output = _mapped(model, output, lambda x: _padded(x, kept) if isinstance(x, RaggedTensor) else x)
     return output.to_tuple() if as_tuple else output
 
 
-def _mapped(output: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+def _mapped(model: Any, output: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    """``convert`` gets tensors whose dim 1 is the tokens."""
     for name, value in list(output.items()):
-        output[name] = (
-            tuple(x if x is None else convert(x) for x in value) if isinstance(value, tuple) else convert(value)
-        )
+        if isinstance(value, DynamicCache):
+            output[name] = _mapped_cache(model, value, convert)
+        elif isinstance(value, tuple):
+            output[name] = tuple(x if x is None else convert(x) for x in value)
+        else:
+            output[name] = convert(value)
     return output
+
+
+def _mapped_cache(model: Any, cache: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    layers = [
+        [convert(x.transpose(1, 2)).transpose(1, 2) for x in (layer.keys, layer.values)] for layer in cache.layers
+    ]
+    if isinstance(layers[0][0], RaggedTensor):
+        for layer, (keys, values) in zip(cache.layers, layers, strict=True):
+            layer.keys, layer.values = keys, values
+        return cache
+    padded = DynamicCache(config=model.config)  # which keeps only the last rows for a sliding window
+    for number, (keys, values) in enumerate(layers):
+        padded.update(keys, values, number)
+    return padded
 
 
 def _is_causal(model: Any, given: Arguments) -> bool:
@@ -253,10 +276,12 @@ def _base_on_ragged(model: Any, forward: Callable[..., Any], given: Arguments) -
         rows = rows._replace(key_offsets=key_offsets, keys=keys)
     flat = {name: given[name].values()[None] for name in _INPUTS if name in given}
     # transformers passes a mask of four dims on as it is, where it would otherwise build one for the whole row.
-    output = forward(
-        **given | flat | {"attention_mask": rows.offsets.new_empty(1, 1, 0, 0), "use_cache": False}, ragged_rows=rows
-    )
-    output = _mapped(output, lambda x: batch.with_values(x[0]) if x.dim() == 3 else x)
+    flat["attention_mask"] = rows.offsets.new_empty(1, 1, 0, 0)
+    caches = given.get("use_cache", getattr(model.config, "use_cache", False)) and _is_causal(model, given)
+    caches = caches and not (model.training and model.is_gradient_checkpointing)
+    cache = {"use_cache": True, "past_key_values": DynamicCache()} if caches else {"use_cache": False}
+    output = forward(**given | flat | cache, ragged_rows=rows)
+    output = _mapped(model, output, lambda x: batch.with_values(x[0]) if x.dim() > 2 else x)
     if "pooler_output" in output:
         output["pooler_output"] = model.pooler(output["last_hidden_state"])
     return output

@@ -52,7 +52,10 @@ def _read(chunk: Any, first_row: int, copy: bool | None) -> tuple[Tensor, Tensor
             return first_row + element
         return first_row + int(lengths.cumsum().searchsorted(element // int(np.prod(row)), "right"))
 
+    tensor_type = None
     while True:
+        if isinstance(chunk.type, pa.FixedShapeTensorType):
+            tensor_type = chunk.type
         chunk = getattr(chunk, "storage", chunk)
         if chunk.null_count:
             raise ValueError(f"from_arrow: row {row_number(pc.index(chunk.is_null(), True).as_py())} holds a null.")
@@ -82,14 +85,22 @@ def _read(chunk: Any, first_row: int, copy: bool | None) -> tuple[Tensor, Tensor
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # pyarrow marks all as read-only
         values = torch.from_numpy(numbers.copy() if copy or not numbers.flags.aligned else numbers)
     assert lengths is not None
-    return values.view(int(lengths.sum()), *row), torch.from_numpy(lengths)
+    values = values.view(int(lengths.sum()), *row)
+    if tensor_type is None:
+        return values, torch.from_numpy(lengths)
+    shape, order = tensor_type.shape, tensor_type.permutation or range(len(tensor_type.shape))
+    if not row:  # the tensors are the items
+        values = values.view(len(lengths), *shape).permute(0, *[d + 1 for d in order])
+        return values.flatten(0, 1), torch.full((len(lengths),), values.shape[1])
+    lead = values.dim() - 1
+    return values.unflatten(-1, shape).permute(*range(lead), *[lead + d for d in order]), torch.from_numpy(lengths)
 
 
 def to_arrow(batch: RaggedTensor) -> Any:
     """A large list array, with fixed-size lists for the dims of a row. It shares contiguous values on the CPU."""
     import pyarrow as pa
 
-    if not isinstance(batch, RaggedTensor) or batch.ragged_dim != 1:
+    if not isinstance(batch, RaggedTensor) or batch.ragged_dim != 1 or batch._structure.batch_dim != 0:
         raise TypeError("to_arrow: expected a RaggedTensor that is ragged on dim 1 alone.")
     values = batch.values()
     if values.dtype == torch.bfloat16 or values.is_complex() or 0 in values.shape[1:]:

@@ -1,6 +1,7 @@
 """Calls a per_item function: on the whole batch, and again on groups of items where they disagree."""
 
 import collections
+import functools
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -58,9 +59,14 @@ def _within_an_item(function: Callable[..., Any], contents: Contents) -> Any:
             f"per_item inside per_item: the tensors must have one size above 0 on dim 0, but have {counts}."
         )
     (count,) = counts
+
+    def item(i: int, x: Any) -> Any:
+        is_whole = not any(x is y for y in tensors) or (count == 1 and type(x.shape[0]) is int)
+        return x if is_whole else x[i][None]
+
     results = []
     for i in range(count):
-        args, kwargs = contents.mapped(lambda x, i=i: x[i : i + 1] if count > 1 and any(x is y for y in tensors) else x)  # type: ignore[misc]
+        args, kwargs = contents.mapped(functools.partial(item, i))
         results.append(Contents(function(*args, **kwargs)))
 
     def join(parts: tuple[Any, ...]) -> Any:

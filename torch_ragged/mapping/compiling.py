@@ -11,7 +11,7 @@ from .. import ops
 from .._private import HigherOrderOperator, assume, memory_id, tree_flatten, tree_unflatten, without_modes
 from ..tensor import tracing
 from ..tensor.arguments import Args, Kwargs
-from ..tensor.batch import Batch, wrap
+from ..tensor.batch import Batch, is_ragged, wrap
 from ..tensor.errors import Refused
 from ..tensor.gradients import running_for
 from ..tensor.items import joined, picked
@@ -121,6 +121,8 @@ def _join_groups(anchor: RaggedTensor, indices: list[Tensor], anchors: list[Any]
 def _leave(anchor: RaggedTensor, results: list[Any]) -> list[Tensor]:
     items = anchor._structure.items
     with without_modes(), running_for(items):
+        for x in filter(is_ragged, results):
+            items.run.notice(x)
         outward = boundary.Translator(Items(items.count, items.device))
         batches = [boundary.revealed(boundary.as_result(x, outward)) for x in results]
         return [wrap(batch.rows, batch.structure) for batch in batches]

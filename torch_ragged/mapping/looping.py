@@ -1,6 +1,7 @@
 """The last resort for a call without a rule: torch's own function on each group of equal-sized items."""
 
 import collections
+import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -30,6 +31,19 @@ _NEED_OWN_TENSOR = {
     torch.autograd.grad,
 }
 
+# One call serves a group of equal-sized items for these. For some others, torch.vmap gives wrong values or gradients.
+_SAFE_TO_MAP = {
+    *[x for space in (torch.linalg, torch.fft, torch.special) for x in vars(space).values() if inspect.isbuiltin(x)],
+    *functions_named(
+        "adaptive_avg_pool2d affine_grid bilinear block_diag cartesian_prod cdist cholesky column_stack conv1d conv2d "
+        "conv3d conv_transpose1d conv_transpose2d conv_transpose3d cosine_similarity cross det diag diag_embed diagflat "
+        "diagonal dist dot dstack fliplr flipud fold gather grid_sample group_norm hstack index_select inner "
+        "interpolate inverse kron kthvalue layer_norm linear logdet matmul matrix_exp matrix_power median meshgrid mm "
+        "mode nanmedian normalize outer pad pairwise_distance pinverse pixel_shuffle pixel_unshuffle renorm rot90 "
+        "scatter scatter_add searchsorted slogdet take take_along_dim tensordot trace unfold vander vdot vstack"
+    ),
+}
+
 
 def split_into_items(items: Items, what: str) -> NoReturn:
     raise Disagreement(range(items.count), what)
@@ -42,7 +56,7 @@ def _differs(x: Any) -> bool:
 def on_equal_items(func: Function, args: Args, kwargs: Kwargs, items: Items) -> Any:
     """One call for all items, if no argument has a ragged dim. Gives NotImplemented if torch.vmap cannot make it."""
     varying = [x for x in leaves((args, kwargs)) if _differs(x)]
-    if func in _NEED_OWN_TENSOR or written_by(func, args, kwargs):
+    if written_by(func, args, kwargs):
         return NotImplemented
     if any(isinstance(x, Number) or x._structure.dims for x in varying):
         return NotImplemented
@@ -71,7 +85,8 @@ def _mapped_over(func: Function, args: Args, kwargs: Kwargs, stacks: list[Any]) 
         own_args, own_kwargs = _with(args, kwargs, values)
         return func(*own_args, **own_kwargs)
 
-    if not any(isinstance(x, Tensor) for x in stacks):
+    tensors = [x for x in stacks if isinstance(x, Tensor)]
+    if func not in _SAFE_TO_MAP or not tensors or any(x.dim() == 1 for x in tensors):
         return NotImplemented
     try:
         return torch.vmap(call, tuple([0 if isinstance(x, Tensor) else None for x in stacks]), randomness="different")(

@@ -30,6 +30,7 @@ from ..tensor.arguments import Args, Kwargs, leaves, mapped, written_by
 from ..tensor.batch import Batch, is_ragged, plain, wrap
 from ..tensor.dispatch import apply_rule
 from ..tensor.errors import Disagreement, Refused, name_of, unsupported, user_line
+from ..tensor.gradients import running_for
 from ..tensor.number import STALE, Items, Number, running
 from ..tensor.registry import RULES, Function, functions_named
 from ..tensor.rules import questions
@@ -289,15 +290,16 @@ class Run(TorchFunctionMode):
             return
         with as_plain_tensors():
             node = x.grad_fn
-        if isinstance(node, BackwardCFunction) and "apply" not in vars(node) and not is_compiling():
+        if isinstance(node, BackwardCFunction) and "apply" not in vars(node):
             node.apply = functools.partial(self._backward, weakref.ref(node))  # type: ignore[method-assign]
 
     def _backward(self, reference: Any, *grads: Any) -> Any:
         node = reference()
-        results = self._later(type(node).apply, node, *grads)
+        is_graph = self.items is not None and self.items.run is self  # its nodes enter the mode themselves
+        results = type(node).apply(node, *grads) if is_graph else self._later(type(node).apply, node, *grads)
         results = list(results) if isinstance(results, tuple) else [results]
         edges = iter([edge for edge in node.next_functions if edge[0] is not None])
-        with self.entered(), without_modes():
+        with running_for(self.items or Items(0)), without_modes():
             for place, is_needed in enumerate(node.needs_input_grad[: len(results)]):
                 takes_ragged, grad = is_needed and takes_ragged_gradient(*next(edges)), results[place]
                 if is_ragged(grad) and not takes_ragged:  # the items share this input

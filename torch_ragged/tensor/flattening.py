@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._extension import _C
-from .._private import has_memory, in_custom_forward, is_compiling, memory_id
+from .._private import has_memory, in_custom_forward, is_fake, memory_id
 from .aliasing import ReadOnly
 from .length import Length
 from .number import Items, running
@@ -35,9 +35,9 @@ def flatten(x: Any) -> tuple[list[str], Layout]:
     if "torch._dynamo" in sys.modules:
         from . import dynamo_patch
 
-        if not is_compiling():
+        if not is_fake(x._rows):
             dynamo_patch.check_applied()
-    if source is not None and type(x._rows) is Tensor:
+    if source is not None and not is_fake(x._rows):
         source.refresh()
     elif source is not None and not source.is_fresh():
         raise RuntimeError(
@@ -46,10 +46,10 @@ def flatten(x: Any) -> tuple[list[str], Layout]:
         )
     if "_data" not in vars(x):
         attach_parts(x)
-        if type(x._rows) is Tensor and has_memory(x._rows):
+        if not is_fake(x._rows) and has_memory(x._rows):
             _rebuilt.setdefault(memory_id(x._rows), x)
     # A slice of a tensor that does not leave the graph is as good as a copy.
-    is_copy = source not in (None, _SHARED) and (type(x._rows) is Tensor or source.leads_to_graph_input())
+    is_copy = source not in (None, _SHARED) and (not is_fake(x._rows) or source.leads_to_graph_input())
     names = [name for name in ("_data", "_sizes", "_extents") if name in vars(x)]
     return names, Layout(None, 0, is_copy) if type(structure) is Folded else Layout(
         structure.dims, structure.batch_dim, is_copy
@@ -59,11 +59,11 @@ def flatten(x: Any) -> tuple[list[str], Layout]:
 @step("unflatten")
 def unflatten(inner: dict[str, Tensor], layout: Layout, shape: Any) -> Wrapper:
     rows, (dims, batch_dim, is_copy) = inner["_data"], layout
-    if is_compiling():
+    if is_fake(rows):
         from . import dynamo_patch
 
         dynamo_patch.note_fake_made()
-    elif dims is None and "_sizes" not in inner and not is_copy and type(rows) is Tensor and not in_custom_forward():
+    elif dims is None and "_sizes" not in inner and not is_copy and not in_custom_forward():
         return rows  # there is nothing to remember
     if dims is None:
         count = _lengths(inner, False, inner["_extents"].shape[:1])[1][0] if "_sizes" in inner else None
@@ -75,11 +75,11 @@ def unflatten(inner: dict[str, Tensor], layout: Layout, shape: Any) -> Wrapper:
             structure.count.note_total(rows.shape[0])
         x = _C.wrap(RaggedTensor, rows, structure, False)
     x._is_graph_input = True
-    if type(rows) is not Tensor:  # a real tensor makes its own, with its shortest sizes
+    if is_fake(rows):  # a real tensor makes its own, with its shortest sizes
         vars(x).update(inner)
     if is_copy:
         x._source = _A_COPY
-    if (in_custom_forward() or is_compiling()) and has_memory(rows):  # the output of a graph that trains, or an input
+    if (in_custom_forward() or is_fake(rows)) and has_memory(rows):  # the output of a graph that trains, or an input
         _guard_shared_memory(x, rows)
     return x
 
@@ -102,7 +102,7 @@ def _guard_shared_memory(x: Wrapper, rows: Tensor) -> None:
 def _lengths(inner: dict[str, Tensor], hidden: bool, padded: Any) -> tuple[Items, tuple[Length, ...]]:
     sizes = inner["_sizes"]
     items = Items(sizes.shape[0] - (sizes.dim() == 1), sizes.device, hidden)
-    if hidden and running.items is not None and not is_compiling():  # a compiled function inside per_item returns it
+    if hidden and running.items is not None and not is_fake(sizes):  # a compiled function inside per_item returns it
         items = running.items
     if sizes.dim() == 1:
         lengths = [Length.of_offsets(items, sizes, padded[0], inner["_data"].shape[0])]

@@ -44,7 +44,10 @@ class Frame:
         if ragged[0].structure.batch_dim is not None:
             rank = max(frame.rank for frame in ragged)
         structures = [frame.structure.inserted(0, rank - frame.rank) for frame in ragged]
-        return Frame(common_structure(structures), rank)
+        structure = common_structure(structures)
+        # A ragged dim whose lengths are all 1 also broadcasts against a dense dim.
+        grown = [d for d in structure.dims if _is_single(structure.length(d)) and _is_wide(operands, d - rank)]
+        return Frame(structure.with_levels([d for d in structure.dims if d not in grown]) if grown else structure, rank)
 
     def rows_of(self, operand: Any) -> Any:
         """Anything but a tensor or a length stays as it is."""
@@ -133,6 +136,12 @@ class Frame:
 
 def _is_single(length: Length) -> bool:
     return known(length.padded == 1)
+
+
+def _is_wide(operands: list[Any], dim: int) -> bool:
+    """Whether one of them has a padded size other than 1 on ``dim``, counted from the end."""
+    shapes = [x.sizes() if type(x) is Batch else x.shape for x in operands if isinstance(x, Tensor | Batch)]
+    return any(len(shape) >= -dim and type(shape[dim]) is not Length and known(shape[dim] != 1) for shape in shapes)
 
 
 def common_structure(structures: list[Structure]) -> Structure:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .._extension import _C
-from .._private import DYNAMIC_DIMS, backward_pass_id, is_compiling
+from .._private import DYNAMIC_DIMS, backward_pass_id, is_fake
 from .length import Length
 from .structure import Folded
 
@@ -15,7 +15,7 @@ SHIFT = 3
 
 def new_wrapper(kind: type, rows: Tensor, structure: Any, follows: bool = True) -> Any:
     x = _C.wrap(kind, rows, structure, follows)
-    if type(rows) is not Tensor and is_compiling():  # now, since the compiler asks for them when it has stopped tracing
+    if type(rows) is not Tensor and is_fake(rows):  # now, since the compiler asks for them when it has stopped tracing
         attach_parts(x)
     return x
 
@@ -47,6 +47,6 @@ def attach_parts(x: Any) -> None:
 
 def _shortest(length: Length) -> int:
     """Only that of an input counts. It is -1 if it is not at hand."""
-    if is_compiling() or backward_pass_id() != -1 or not length.each.is_cpu or length.items.count == 0:
+    if is_fake(length.each) or backward_pass_id() != -1 or not length.each.is_cpu or length.items.count == 0:
         return -1
     return length.cached("shortest", lambda: int(length.each.min()))

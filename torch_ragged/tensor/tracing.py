@@ -25,7 +25,7 @@ from .._private import (
 from . import dynamo_patch  # noqa: F401
 from .arguments import Args, Kwargs
 from .arithmetic import BINARY, COMPARISONS, Arithmetic
-from .dispatch import needs_padded_sizes
+from .dispatch import is_machinery
 from .errors import name_of, unsupported
 from .number import Number, on_sizes, running
 from .registry import RULES, SIZE_QUERIES, Function, functions_named, getters
@@ -227,7 +227,7 @@ def _sizes(func: Function, x: Any, *dim: Any) -> Any:
     with without_modes():
         padded = x.size()
     hidden, *is_ragged = ask(_describe, x)
-    if hidden == 0 and needs_padded_sizes(caller()[0]):
+    if hidden == 0 and is_machinery(caller()[0]):
         return padded[dim[0]] if dim else padded
     sizes = [TracedLength("size", x, d) if is_ragged[d] == 1 else padded[d] for d in range(len(padded))]
     return sizes[dim[0]] if dim else _shape(sizes, sizes if hidden == 1 else padded)

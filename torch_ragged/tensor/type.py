@@ -41,6 +41,9 @@ class Wrapper(Tensor):
     # The compiler would try to rebuild a wrapper from its base.
     _base = None  # type: ignore[assignment]
 
+    # Autograd resets this whenever it renews a view's node. The hooks are on the rows, and must stay.
+    _backward_hooks = None
+
     def _is_view(self) -> bool:
         return False
 

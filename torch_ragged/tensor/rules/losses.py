@@ -113,7 +113,8 @@ def classification(func: Function, input: Any, target: Any, **kwargs: Any) -> Te
     else:
         labels = Frame(samples, scores.dim() - 1).all_rows_of(target)
     reduction = _reduction(func, samples, kwargs)
-    loss = func(channels_second(func, scores), labels, **kwargs)
+    rows = channels_second(func, scores)
+    loss = func(rows if rows.dim() == 2 else rows.contiguous(), labels, **kwargs)
     if reduction != "mean" or is_soft:
         return _finished(loss, samples, reduction)
     counted, weight = labels != kwargs.get("ignore_index", -100), kwargs.get("weight")

@@ -151,10 +151,8 @@ def instance_norm(
 def spans_the_batch(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether this call of a batch or instance norm takes or updates statistics of all items together."""
     if func is F.instance_norm:
-        return (
-            kwargs.get("use_input_stats", True)
-            and (args[1] if len(args) > 1 else kwargs.get("running_mean")) is not None
-        )
+        running_mean = args[1] if len(args) > 1 else kwargs.get("running_mean")
+        return kwargs.get("use_input_stats", True) and running_mean is not None and not is_ragged(running_mean)
     return bool(args[5] if len(args) > 5 else kwargs.get("training"))
 
 

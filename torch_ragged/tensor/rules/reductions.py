@@ -28,7 +28,12 @@ def _norm(rows: Tensor, offsets: Tensor, order: float) -> Tensor:
     if order == 0:
         return ops.sum(size != 0, offsets).to(size.dtype)
     wide = size.to(torch.promote_types(size.dtype, torch.float32))
-    powers = wide**order if order >= 1 or order < 0 else _root(wide, 1 / order)
+    is_zero = wide == 0  # with torch's gradient there, which is 0
+    powers = (
+        wide**order
+        if order >= 1
+        else (wide.masked_fill(is_zero, 1) ** order).masked_fill(is_zero, 0 if order > 0 else math.inf)
+    )
     return _root(ops.sum(powers, offsets), order).to(size.dtype)
 
 
