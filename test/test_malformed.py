@@ -133,7 +133,7 @@ def test_saved_batches(pytestconfig):
         load, (state,) = choose(batches).__reduce_ex__(2)
         name = choose(list(state))
         loaded = outcome(functools.partial(load, state | {name: spoilt(state[name], choose)}), False)
-        if loaded is None or loaded[0].is_meta or max(loaded[0].shape) > 1000:
+        if loaded is None or loaded[0].is_meta or max(loaded[0].padded_shape) > 1000:
             continue
         x = loaded[0]
         assert sum(item.numel() for item in x.unbind()) == x.numel(), seed

@@ -165,6 +165,13 @@ def dense_view(rows: Tensor, source: Any, folded: Folded | None = None) -> Tenso
     return result
 
 
+def view_of_rows(x: RaggedTensor, view: Tensor) -> Tensor:
+    """A dense view of the rows of ``x``, such as an item."""
+    # The compiler refuses a plain output that shares its memory with another, if a wrapper is among them.
+    is_traced = is_compiling() and not torch.compiler.is_exporting()
+    return dense_view(view, x._source, Folded() if is_traced else None)
+
+
 def as_view(x: RaggedTensor, result: Batch, source: Any = None) -> Any:
     """Wraps rows that are a view of those of ``x``, or of the copy in ``source``."""
     source = source or x._source

@@ -67,8 +67,9 @@ def asking_module() -> str:
     frame: Any = sys._getframe(1)
     while frame.f_back and frame.f_code.co_name == "__torch_function__":  # ours, and those of modes
         frame = frame.f_back
-    if "__name__" in frame.f_globals or frame.f_back is None:
-        return frame.f_globals.get("__name__", "")
-    # Generated code has no module. It is the compiler's if that runs it, and it is no user's function from eval.
-    runner = frame.f_back.f_globals.get("__name__", "")
-    return runner if frame.f_code.co_filename != "<string>" or runner == "torch._dynamo.guards" else ""
+    # Generated code has no module. It is the compiler's if that runs it, unless it is a user's function from eval.
+    from_eval = False
+    while "__name__" not in frame.f_globals and frame.f_back:
+        from_eval, frame = from_eval or frame.f_code.co_filename == "<string>", frame.f_back
+    module = frame.f_globals.get("__name__", "")
+    return "" if from_eval and module != "torch._dynamo.guards" else module

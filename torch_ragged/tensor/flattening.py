@@ -4,16 +4,18 @@ import sys
 import weakref
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._extension import _C
 from .._private import has_memory, in_custom_forward, is_fake, memory_id
 from .aliasing import ReadOnly
+from .batch import Batch
+from .blocks import reordered
+from .checks import known
 from .length import Length
 from .number import Items, running
 from .parts import SHIFT, attach_parts
-from .registry import step
+from .registry import RULES, step
 from .structure import Folded, Structure
 from .type import DenseView, RaggedTensor, Wrapper
 
@@ -77,11 +79,29 @@ def unflatten(inner: dict[str, Tensor], layout: Layout, shape: Any) -> Wrapper:
     x._is_graph_input = True
     if is_fake(rows):  # a real tensor makes its own, with its shortest sizes
         vars(x).update(inner)
+        if "_sizes" in inner:
+            x._structure.parts[rows.device] = inner["_sizes"], inner["_extents"]
     if is_copy:
         x._source = _A_COPY
     if (in_custom_forward() or is_fake(rows)) and has_memory(rows):  # the output of a graph that trains, or an input
         _guard_shared_memory(x, rows)
     return x
+
+
+@step("expected tangent")
+def expected_tangent(gradient: Any, layout: Layout | None, kind: type | None) -> Any:
+    """A gradient in the form that the graph was traced with, or None."""
+    if layout is None:  # the compiler expects a plain one for an input that the graph changes
+        return None if kind is not Tensor or gradient._structure.hidden else _dense(gradient)
+    if layout.dims is None or type(gradient) is not RaggedTensor:
+        return None
+    batch = Batch.of(gradient)
+    fits = sorted(layout.dims) == sorted(batch.structure.dims)
+    return reordered(batch, layout.dims).result() if fits else None
+
+
+def _dense(x: Any) -> Tensor:
+    return x._rows if type(x) is DenseView else RULES[RaggedTensor.to_padded_tensor](None, x, 0)
 
 
 def _guard_shared_memory(x: Wrapper, rows: Tensor) -> None:
@@ -109,6 +129,6 @@ def _lengths(inner: dict[str, Tensor], hidden: bool, padded: Any) -> tuple[Items
     else:
         lengths = [Length.of_sizes(items, sizes[:, d], size) for d, size in enumerate(padded)]
     for length, shifted in zip(lengths, inner["_extents"].shape[len(lengths) : -1], strict=True):
-        if isinstance(shifted, torch.SymInt) or shifted >= SHIFT:
+        if known(shifted >= SHIFT):
             length.samples = (*length.samples, shifted - SHIFT)[: 2 * len(length.samples)]
     return items, tuple(lengths)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .._extension import _C
+from .._private import is_fake
 from .arguments import Args, Kwargs, leaves, mapped, written_by
 from .batch import Batch, is_ragged, wrap
 from .blocks import with_last
 from .errors import unsupported
 from .number import Items, running
 from .operands import Frame
-from .parts import new_wrapper
+from .parts import attach_parts, new_wrapper
 from .registry import step
 from .structure import Folded
 from .type import DenseView, RaggedTensor, Wrapper
@@ -57,13 +58,16 @@ def rows_of_gradient(gradient: Any, structure: Any) -> Tensor:
 def gradient_of_rows(gradient: Tensor, structure: Any) -> Tensor:
     if type(structure) is not Folded:
         return wrap(gradient, structure)
-    return new_wrapper(DenseView, gradient, structure, follows=False) if structure.from_graph else gradient
+    is_wrapped = structure.from_graph or is_fake(gradient)
+    return new_wrapper(DenseView, gradient, structure, follows=False) if is_wrapped else gradient
 
 
 @step("tangent")
 def as_tangent(x: Wrapper) -> Wrapper:
     """What the compiler must expect as the gradient of ``x``, which is never a slice."""
-    return new_wrapper(type(x), x._rows, x._structure, follows=False)
+    tangent = _C.wrap(type(x), x._rows, x._structure, False)
+    attach_parts(tangent, is_gradient=True)
+    return tangent
 
 
 @step("below autograd")

@@ -82,7 +82,7 @@ class Frame:
             own.count.require_same(target.count)
         for dim in own.dims[::-1]:
             length = own.length(dim)
-            if dim in target.dims and (length.is_same(target.length(dim)) or not _is_single(length)):
+            if dim in target.dims and (not _is_single(length) or _is_single(target.length(dim))):
                 target.length(dim).require_same(length)
             elif _is_single(length):
                 length.require(length.each == 1, "only a ragged dim whose lengths are all 1 broadcasts")

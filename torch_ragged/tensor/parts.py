@@ -26,7 +26,7 @@ def _dynamic(tensor: Tensor, dims: Any) -> Tensor:
     return tensor
 
 
-def attach_parts(x: Any) -> None:
+def attach_parts(x: Any, is_gradient: bool = False) -> None:
     """``_data`` is the rows, and ``_sizes`` the offsets or a table of sizes.
 
     ``_extents`` is empty, and has the padded sizes and then the shortest ones as its shape: the compiler finds a size
@@ -38,15 +38,19 @@ def attach_parts(x: Any) -> None:
     _dynamic(x, [0] if is_dense else structure.special_dims)
     if is_dense and structure.count is None:
         return
-    lengths = (structure.count,) if is_dense else structure.lengths
-    sizes = lengths[0].offsets(device) if len(lengths) == 1 else structure.table(device)
-    x._sizes = _dynamic(sizes, [0])
-    extents = [*[length.padded for length in lengths], *[_shortest(length) + SHIFT for length in lengths]]
-    x._extents = _dynamic(sizes.new_empty(*extents, 0), range(len(extents)))
+    is_gradient = is_gradient or backward_pass_id() != -1  # it must have the shapes that the compiler has guessed
+    if is_gradient or device not in structure.parts:
+        lengths = (structure.count,) if is_dense else structure.lengths
+        sizes = lengths[0].offsets(device) if len(lengths) == 1 else structure.table(device)
+        shortest = [SHIFT + (-1 if is_gradient else _shortest(length)) for length in lengths]
+        extents = sizes.new_empty(*[length.padded for length in lengths], *shortest, 0)
+        x._sizes, x._extents = _dynamic(sizes, [0]), _dynamic(extents, range(2 * len(lengths)))
+    if not is_gradient:
+        x._sizes, x._extents = structure.parts.setdefault(device, (vars(x).get("_sizes"), vars(x).get("_extents")))
 
 
 def _shortest(length: Length) -> int:
-    """Only that of an input counts. It is -1 if it is not at hand."""
-    if is_fake(length.each) or backward_pass_id() != -1 or not length.each.is_cpu or length.items.count == 0:
+    """It is -1 if it is not at hand."""
+    if is_fake(length.each) or not length.each.is_cpu or length.items.count == 0:
         return -1
     return length.cached("shortest", lambda: int(length.each.min()))

@@ -32,6 +32,7 @@ class Structure:
         self.hidden = items.hidden
         self.special_dims = sorted(dims if batch_dim is None else (batch_dim, *dims))
         self.leading = self.special_dims[-1] + 1 if self.special_dims else 0  # all dims from here on are dense
+        self.parts: dict[torch.device, tuple[Tensor, Tensor]] = {}  # see parts.py
         self._derived: dict[Any, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -177,6 +178,7 @@ class Folded:
 
     def __init__(self, count: Length | None = None, from_graph: bool = False) -> None:
         self.count = count
+        self.parts: dict[torch.device, tuple[Tensor, Tensor]] = {}
         self.from_graph = from_graph  # then its gradient must be a wrapper too, and is otherwise plain
 
 

@@ -81,6 +81,10 @@ class Wrapper(Tensor):
         with as_plain_tensors():
             return RULES["tangent"](self)
 
+    def __coerce_same_metadata_as_tangent__(self, layout: Any, expected_type: Any = None) -> Any:
+        with as_plain_tensors():
+            return RULES["expected tangent"](self, layout, expected_type)
+
     def __getattr__(self, name: str) -> Any:
         if name not in ("_data", "_sizes", "_extents"):
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")

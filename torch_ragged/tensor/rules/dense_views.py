@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._extension import _C
-from ..._private import as_plain_tensors, shares_memory
+from ..._private import as_plain_tensors, is_fake, shares_memory
 from ..aliasing import as_view, dense_view, note_write, rows_to_write
 from ..arguments import Args, Kwargs, has_numbers, leaves, mapped, with_plain_numbers, written_by
 from ..batch import is_ragged, unwrap, wrap
@@ -117,7 +117,9 @@ def _remembering(func: Function, views: list[DenseView], args: Args, kwargs: Kwa
     )
     counts = (_count_after(func, view, args, kwargs, result) for view in views)
     count = next((count for count in counts if count is not None), None)
-    return dense_view(result, source, None if count is None else Folded(count))
+    # The compiler detaches its own copy of an output, and refuses a plain one that shares its memory.
+    stays = is_fake(result) and (is_detached or func is Tensor.contiguous or shares_memory(result, views[0]._rows))
+    return dense_view(result, source, Folded(count) if stays or count is not None else None)
 
 
 def with_lengths(func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:

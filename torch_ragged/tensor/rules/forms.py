@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ...ops._common import Number, Side
-from ..aliasing import dense_view
+from ..aliasing import view_of_rows
 from ..batch import Batch, is_ragged, wrap
 from ..checks import expected, known
 from ..errors import unsupported
@@ -29,7 +29,7 @@ def _visible(func: Function, input: RaggedTensor) -> Structure:
 def values(func: Function, input: RaggedTensor) -> Tensor:
     _visible(func, input)
     values = Batch.of(input).values()
-    return dense_view(values.view_as(values), input._source)  # hooks on the one must not see the other
+    return view_of_rows(input, values.view_as(values))  # hooks on the one must not see the other
 
 
 @rule("", RaggedTensor.with_values)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ..._private import is_compiling
-from ..aliasing import as_view, dense_view, note_write, places_of, put, rows_to_write, view_of
+from ..aliasing import as_view, dense_view, note_write, places_of, put, rows_to_write, view_of, view_of_rows
 from ..arguments import has_numbers
 from ..batch import Batch, is_ragged, wrap, wrap_new
 from ..blocks import coordinates, per_row
@@ -22,7 +21,7 @@ from ..operands import Frame
 from ..registry import Function, rule
 from ..reshaping import reshaped
 from ..sizes import ordinary
-from ..structure import Folded, Structure
+from ..structure import Structure
 from ..type import RaggedTensor
 from .reshape import per_item_view
 
@@ -170,9 +169,7 @@ def getitem(func: Any, input: Any, index: Any) -> Tensor:
             raise unsupported("indexing one item", "by a length")
         copies = any(isinstance(key, Tensor) for key in rest)
         item = item[rest] if rest else item
-        # The compiler refuses plain outputs that share memory, if a wrapper is among its inputs or outputs.
-        is_traced = is_compiling() and not torch.compiler.is_exporting()
-        return item if copies else dense_view(item, input._source, Folded() if is_traced else None)
+        return item if copies else view_of_rows(input, item)
     if not any(isinstance(key, Tensor) for key in keys):
         return view_of(input, lambda batch: _basic(batch, keys)[0])
     result = _taken(Batch.of(input), keys)

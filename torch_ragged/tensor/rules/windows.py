@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import ops
-from ..batch import Batch, each_tensor
+from ..._private import is_compiling
+from ..batch import Batch, each_tensor, for_autocast
 from ..blocks import coordinates, per_row, with_last, with_ragged
 from ..checks import expected, listed
 from ..errors import unsupported
@@ -122,7 +123,11 @@ def convolve(
         filters, count = weight.flatten(2).mT, taps.shape[0]  # (out, taps, in)
         if groups == 1:
             return F.linear(taps.transpose(1, 2).flatten(2), filters.flatten(1), bias)
-        out = torch.einsum("wtngi,goti->wngo", taps.unflatten(3, (groups, -1)), filters.unflatten(0, (groups, -1)))
+        taps, filters = taps.unflatten(3, (groups, -1)), filters.unflatten(0, (groups, -1))
+        if is_compiling():  # it fuses this, and cannot lower bmm for a size that depends on data
+            out = (for_autocast(taps)[:, :, :, :, None] * for_autocast(filters).permute(2, 0, 1, 3)[:, None]).sum((1, 5))
+        else:
+            out = torch.einsum("wtngi,goti->wngo", taps, filters)
         out = out.reshape(count, taps.shape[2], weight.shape[0])
         return out if bias is None else out + bias.to(out.dtype)
 
