@@ -317,6 +317,70 @@ def test_a_tensor_that_outlives_its_call_raises():
             use()
 
 
+def catching(x):
+    try:
+        return x.topk(5, 1).values.sum(1)
+    except:  # noqa: E722
+        return x.sum(1) * 0
+
+
+def own_backward(x):
+    bias = torch.zeros(4, dtype=x.dtype, requires_grad=True)
+    (x.detach() * 0 + bias).sum().backward()
+    return bias.grad[None]
+
+
+def through_data(x):
+    y = x.detach() * 1
+    rows = y[:, 1:]
+    y.data.mul_(2)
+    return rows
+
+
+def node_hook(x):
+    y = x.sin()
+    y.grad_fn.register_prehook(lambda grads: (grads[0] / grads[0].norm(),))
+    return y * 2
+
+
+def shared_hook(x):
+    weight = table(x)[:4].clone().requires_grad_() * x.new_ones(())
+    weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    return x @ weight
+
+
+TRAPS = {
+    "an error that the function catches": catching,
+    "torch.func": lambda x: torch.func.grad(lambda w: (x * w).sum())(torch.ones(4, dtype=x.dtype))[None],
+    "a backward pass inside": own_backward,
+    "powers": lambda x: x * 2 ** -x.size(1) + x * ((x.size(1) * 10) ** 12 / 1e20),
+    "a copy of a slice": lambda x: (y := x * 1, y[:, ::2].contiguous().zero_(), y[..., :2].flatten(1).zero_())[0],
+    "a write through data": through_data,
+    "a hook on a node": node_hook,
+    "a hook on a shared tensor": shared_hook,
+    "half types": lambda x: (x.bfloat16() >= x.max()) + x.half().div_(x.size(1) * 30000) * 1e4,
+    "a length as a key": lambda x: x * {"7": 1, "4": 2, "10": 3}[f"{x.size(1)}"],
+}
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_traps(name):
+    items = sequences()
+    actual = per_item(TRAPS[name])(nested.as_nested_tensor(items))
+    assert_same_training(actual.unbind(), each_alone(TRAPS[name], items), items)
+
+
+def test_changes_to_containers_among_the_arguments_reach_the_caller():
+    def function(x, same, totals, notes):
+        assert x is same
+        totals["sum"] = totals["sum"] + x.sum(1)
+        notes.append(x.size(1))
+
+    x, totals, notes = nested.nested_tensor(sequences()), {"sum": torch.ones(3, 4)}, []
+    per_item(function)(x, x, totals, notes=notes)
+    assert_close((totals, notes), ({"sum": x.sum(1) + 1}, [x.lengths()]))
+
+
 def test_it_nests():
     def windows(x):
         return per_item(lambda row: row * row.sum())(x[0, :3]).sum(0, keepdim=True)

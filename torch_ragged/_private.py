@@ -31,6 +31,8 @@ backward_pass_id = torch._C._current_graph_task_id
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 # The compiler passes one of these to __torch_function__ for checkpointing.
 HigherOrderOperator = torch._ops.HigherOrderOperator
+# For a change that gives a tensor another history, but the same values.
+keeping_version = torch.autograd._unsafe_preserve_version_counter
 # nn.DataParallel copies a module by this method, which would leave a replaced forward bound to the original.
 REPLICATE = "_replicate_for_data_parallel"
 # The compiler treats these dims of an input as dynamic, without a mark on each tensor.
@@ -127,3 +129,8 @@ def run_eagerly(function: Any) -> Any:
 def has_memory(tensor: Tensor) -> bool:
     """Sparse tensors have no storage, nor have those of torch.func."""
     return torch._C._has_storage(tensor)
+
+
+def transform_depth() -> int:
+    """How many transforms of torch.func are running."""
+    return torch._C._functorch.get_dynamic_layer_stack_depth()

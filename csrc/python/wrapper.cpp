@@ -196,14 +196,17 @@ void follow(const Tensor& wrapper, const Tensor& rows, py::handle type, py::hand
   impl->set_autograd_meta(std::move(meta));
 }
 
+// A custom Function marks each view that it returns, even if it has no gradient.
+bool is_view_of_rows(const Tensor& wrapper) {
+  const auto* view = autograd::impl::get_view_autograd_meta(wrapper);
+  return view && view->has_bw_view() && view->get_creation_meta() == autograd::CreationMeta::DEFAULT &&
+         view->get_backward_view().has_view_fn() && typeid(view->get_backward_view().view_fn()) == typeid(WrapAgain);
+}
+
 bool has_own_history(const Tensor& wrapper) {
   const autograd::AutogradMeta* meta = autograd::impl::get_autograd_meta(wrapper);
-  if (!meta) return false;
-  const auto* view = autograd::impl::get_view_autograd_meta(wrapper);
-  if (view && view->has_bw_view() && view->get_creation_meta() == autograd::CreationMeta::DEFAULT &&
-      view->get_backward_view().has_view_fn() && typeid(view->get_backward_view().view_fn()) == typeid(WrapAgain))
-    return meta->requires_grad_ || (meta->grad_fn_ && meta->grad_fn_->name() != kWrapNode);
-  return meta->requires_grad();
+  if (!meta || !is_view_of_rows(wrapper)) return meta && meta->requires_grad();
+  return meta->requires_grad_ || (meta->grad_fn_ && meta->grad_fn_->name() != kWrapNode);
 }
 
 }  // namespace
@@ -237,7 +240,7 @@ py::object unwrap(py::handle object) {
     record("UnwrapBackward", wrapper, adopted, {}, Recipe::of(object).derivative("_gradient_of_rows"));
     py::setattr(object, names().rows, rows = object_of(adopted));
     follow_rows(object);
-  } else if (!wrapper.unsafeGetTensorImpl()->autograd_meta()) {
+  } else if (!is_view_of_rows(wrapper) && can_follow(wrapper, tensor_of(rows))) {
     follow_rows(object);
   }
   return rows;

@@ -22,7 +22,9 @@ from ..tensor.structure import Structure
 from ..tensor.tracing import TracedLength, TracedShape, TracedSplit
 from ..tensor.type import RaggedTensor, Wrapper
 from . import boundary, drawing
-from .mode import BUFFERS, Run
+from .backward import serve_backward
+from .mode import Run
+from .sharing import BUFFERS
 from .state import CallState, Settings
 
 _SEEN_WITHOUT_ITEMS = drawing.MAY_DRAW | BUFFERS
@@ -122,7 +124,7 @@ def _leave(anchor: RaggedTensor, results: list[Any]) -> list[Tensor]:
     items = anchor._structure.items
     with without_modes(), running_for(items):
         for x in filter(is_ragged, results):
-            items.run.notice(x)
+            serve_backward(x, items.run)
         outward = boundary.Translator(Items(items.count, items.device))
         batches = [boundary.revealed(boundary.as_result(x, outward)) for x in results]
         return [wrap(batch.rows, batch.structure) for batch in batches]

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._private import as_plain_tensors, is_compiling
 from ..tensor.aliasing import shared_by_items
 from ..tensor.arguments import Args, Kwargs, leaves
-from ..tensor.batch import wrap
+from ..tensor.batch import Batch, is_ragged, wrap
+from ..tensor.errors import Refused
 from ..tensor.number import Items
 from ..tensor.registry import Function, functions_named
 from ..tensor.rules.creation import new_for_items
@@ -69,3 +71,26 @@ def with_own_input(args: Args, kwargs: Kwargs, items: Items) -> tuple[Args, Kwar
     place = next(i for i, x in enumerate(given) if isinstance(x, Tensor))
     given[place] = shared_by_items(given[place], items)
     return tuple(given[: len(args)]), dict(zip(kwargs, given[len(args) :], strict=True))
+
+
+class Draws:
+    """Those of one run. Each is a Batch, or a tensor that the items share."""
+
+    def __init__(self) -> None:
+        self.made: list[Any] = []
+        self.to_repeat: list[Tensor] = []  # what an earlier run drew for these items
+
+    def note(self, result: Any, run: Any) -> None:
+        if self.to_repeat and (run.has_ended or (len(self.made) < len(self.to_repeat) and result.requires_grad)):
+            raise Refused("per_item has split the batch after a random draw, and cannot repeat it for a backward pass.")
+        if run.has_ended or is_compiling() or (is_ragged(result) and not result._structure.hidden):
+            return
+        with as_plain_tensors():
+            if len(self.made) < len(self.to_repeat):
+                copy = result, self.to_repeat[len(self.made)]
+                run.on_items(Tensor.copy_, copy, {}) if is_ragged(result) else Tensor.copy_(*copy)
+            if is_ragged(result):
+                batch = Batch.of(result)
+                self.made.append(batch.with_rows(batch.rows.detach().clone()))
+            else:
+                self.made.append(result.detach().clone())

@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._private import has_memory, memory_id, shares_memory
+from .._private import backward_pass_id, has_memory, memory_id, shares_memory
 from ..tensor.aliasing import Source, as_view, note_write, rows_to_write
 from ..tensor.arguments import Args, Kwargs, leaves, mapped, written_by
 from ..tensor.batch import Batch, is_ragged, wrap_new
-from ..tensor.errors import Disagreement, name_of
+from ..tensor.errors import Disagreement, Interruption, name_of, running, user_line
 from ..tensor.gradients import rows_of_gradient
 from ..tensor.items import unbound
 from ..tensor.length import Length
@@ -20,6 +20,7 @@ from ..tensor.number import Items, Number
 from ..tensor.reading import read_items
 from ..tensor.registry import Function, functions_named
 from ..tensor.structure import Structure
+from .state import CALL_ERRORS
 
 # These depend on where an item lies in memory, or on what autograd knows of it. So the item needs a tensor of its own.
 _NEED_OWN_TENSOR = {
@@ -43,6 +44,14 @@ _SAFE_TO_MAP = {
         "scatter scatter_add searchsorted slogdet take take_along_dim tensordot trace unfold vander vdot vstack"
     ),
 }
+
+
+class ItemFailed(Interruption):
+    """Torch's own function fails for one item. The user's code must not catch that for all of them."""
+
+    def __init__(self, item: int, error: Exception) -> None:
+        super().__init__(str(error))
+        self.item, self.error, self.line = item, error, user_line()
 
 
 def split_into_items(items: Items, what: str) -> NoReturn:
@@ -146,9 +155,12 @@ class Loop:
         args, kwargs = _with(self.args, self.kwargs, [column[item] for column in columns])
         try:
             return self.func(*args, **kwargs)
-        except Exception as error:
-            error.item_of_batch = item  # type: ignore[attr-defined]
+        except torch.OutOfMemoryError:
             raise
+        except CALL_ERRORS as error:
+            if running.items is not self.items or backward_pass_id() != -1:
+                raise
+            raise ItemFailed(item, error) from None
 
     def _results(self, columns: list[Any], announce: Callable[[], None], may_map: bool) -> list[Any]:
         if len(self.groups) > 1:

@@ -2,13 +2,11 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
@@ -21,41 +19,32 @@ from .._private import (
     memory_id,
     run_eagerly,
     saved_tensor_hooks,
-    takes_ragged_gradient,
+    transform_depth,
     with_rules,
-    without_modes,
 )
-from ..tensor.aliasing import Source, WriteToShared, shared_by_items
+from ..tensor.aliasing import WriteToShared, first_origin
 from ..tensor.arguments import Args, Kwargs, leaves, mapped, written_by
-from ..tensor.batch import Batch, is_ragged, plain, wrap
-from ..tensor.dispatch import apply_rule
-from ..tensor.errors import Disagreement, Refused, name_of, unsupported, user_line
-from ..tensor.gradients import running_for
-from ..tensor.number import STALE, Items, Number, running
-from ..tensor.registry import RULES, Function, functions_named
+from ..tensor.batch import is_ragged, plain, wrap
+from ..tensor.dispatch import apply_rule, asking_module
+from ..tensor.errors import Disagreement, Refused, Unsupported, name_of, running, unsupported, user_line
+from ..tensor.number import STALE, Items, Number
+from ..tensor.registry import RULES, Function, getters
 from ..tensor.rules import questions
 from ..tensor.rules.dense_views import with_lengths
 from ..tensor.rules.norms import BATCH_NORMS, spans_the_batch
 from ..tensor.structure import Structure
 from ..tensor.type import DenseView, RaggedTensor
 from . import drawing
-from .looping import Loop, on_equal_items
-from .state import CallState
+from .backward import GuardedNode, serve_backward
+from .looping import Loop, on_equal_items, split_into_items
+from .sharing import SharedTensors
+from .state import CALL_ERRORS, CallState
 
-# What a rule or torch raises for a call that it does not take. Other exceptions steer, as checkpointing's do.
-CALL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AssertionError, AttributeError, ArithmeticError)
-_QUESTIONS = {
-    questions.size,
-    questions.ask_wrapper,
-    questions.numel,
-    questions.layout,
-    questions.length,
-    questions.only_value,
-    questions.contains,
-}
+_ABOUT_THE_SHAPE = {questions.size, questions.ask_wrapper, questions.numel, questions.layout, questions.length}
+_GIVE_ONE_VALUE = {questions.only_value, questions.contains}
 _BACKWARD = {Tensor.backward, torch.autograd.backward}
-# A graph cannot start again, so there these give each item a tensor of its own at once.
-BUFFERS = set(functions_named("zeros empty full new_zeros new_empty new_full"))
+(_GRAD_FN,) = getters("grad_fn")
+_SPECIAL = {*BATCH_NORMS, *_BACKWARD, Tensor.register_hook}
 
 
 class Run(TorchFunctionMode):
@@ -65,26 +54,26 @@ class Run(TorchFunctionMode):
         super().__init__()
         self.call, self.items, self.is_whole_batch = call, items, is_whole_batch
         self.has_ended = False
-        self.made_at: dict[int, str] = {}  # for the memory of each shared tensor that the function made, the line
+        self.shared = SharedTensors(call, items)
+        self.draws = drawing.Draws()
         self.arguments: set[int] = set()  # their memory
-        self.draws: list[Any] = []
-        self.draws_to_repeat: list[Any] = []
-        self.outer_hooks = saved_tensor_hooks()
-        # Stands for the items in the graph of a compiled function that this one calls.
-        self.anchor = (
-            None
-            if items is None
-            else wrap(torch.empty(items.count, device=items.device), Structure(items, batch_dim=None))
-        )
+        self.backward_passes = 0  # that parts of the function have started
+        self.outer_hooks, self.outer_transforms = saved_tensor_hooks(), transform_depth()
+        self.anchor = None  # stands for the items in a graph
+        if items is not None:
+            self.anchor = wrap(torch.empty(items.count, device=items.device), Structure(items, batch_dim=None))
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        outer, running.items = running.items, self.items
+        outer = running.items, running.interruption
+        running.items, running.interruption = self.items, None
         try:
             with with_rules(), self:
                 yield
+            if running.interruption is not None:  # the function has caught it, and gone on as if nothing had happened
+                raise running.interruption
         finally:
-            running.items = outer
+            running.items, running.interruption = outer
 
     @run_eagerly
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,39 +82,50 @@ class Run(TorchFunctionMode):
             from .compiling import call_in_graph
 
             if func in BATCH_NORMS and spans_the_batch(func, args, kwargs):
-                self._take_once("batch norm in training", "a compiled function")
+                self.take_once("batch norm in training", "a compiled function")
             return func(*args, **kwargs) if self.anchor is None else call_in_graph(self.anchor, func, args, kwargs)
-        if (
-            args
-            and type(args[0]) is RaggedTensor
-            and (RULES.get(func) in _QUESTIONS or (func not in RULES and func.__name__ == "__get__"))
-        ):
-            with as_plain_tensors():
-                if args[0]._structure.hidden and RULES.get(func) not in (questions.only_value, questions.contains):
+        if args and type(args[0]) is RaggedTensor and args[0]._structure.hidden:
+            rule = RULES.get(func)
+            if rule in _ABOUT_THE_SHAPE or (rule is None and func.__name__ == "__get__"):
+                with as_plain_tensors():
                     return apply_rule(func, args, kwargs)
+        if func == _GRAD_FN and asking_module().startswith("torch."):
+            return RaggedTensor.__torch_function__(func, types, args) if is_ragged(args[0]) else func(*args)
         hooks = saved_tensor_hooks()
         if hooks is None or hooks == self.outer_hooks or not torch.is_grad_enabled():
             return self._call(func, types, args, kwargs)
         # Checkpointing runs a part of the function again when it unpacks a tensor.
-        with saved_tensors_hooks(hooks[0], functools.partial(self._later, hooks[1])):
+        with saved_tensors_hooks(hooks[0], functools.partial(self.later, hooks[1])):
             return self._call(func, types, args, kwargs)
 
     def _call(self, func: Function, types: Any, args: Args, kwargs: Kwargs) -> Any:
-        if func in BATCH_NORMS and spans_the_batch(func, args, kwargs):
-            statistics = [
-                x for x in (*args[1:5], kwargs.get("running_mean"), kwargs.get("running_var")) if type(x) is Tensor
-            ]
-            self._take_once("batch norm in training", user_line(), *statistics)
-        elif func in _BACKWARD:
-            self._take_once("a backward pass", user_line())
+        if func in _SPECIAL:
+            args, kwargs = self._before_special(func, args, kwargs)
         if not self._has_items((args, kwargs) if kwargs else args):
             result = self._on_shared(func, types, args, kwargs)
         else:
             if DenseView in types:
                 args, kwargs = mapped(plain, (args, kwargs))
             with as_plain_tensors():
-                result = self._on_items(func, args, kwargs)
-        return self._drawn(result) if func in drawing.REPLAYED and isinstance(result, Tensor) else result
+                result = self.on_items(func, args, kwargs)
+        if func in drawing.REPLAYED and isinstance(result, Tensor):
+            self.draws.note(result, self)
+        return result
+
+    def _before_special(self, func: Function, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        if func in BATCH_NORMS and spans_the_batch(func, args, kwargs):
+            statistics = (*args[1:5], kwargs.get("running_mean"), kwargs.get("running_var"))
+            self.take_once("batch norm in training", user_line(), *[x for x in statistics if type(x) is Tensor])
+        elif func in _BACKWARD:
+            self.backward_passes += 1
+            if self.items is not None and not self.has_ended:  # a tensor that the items share would get the sum
+                split_into_items(self.items, "a backward pass")
+        elif func is Tensor.register_hook and self.items is not None:
+            if not is_ragged(args[0]) and self.shared.was_made(args[0]) and not self.has_ended:
+                raise WriteToShared(args[0])  # so that the hook sees each item's own gradient
+            if is_ragged(args[0]):
+                return (args[0], functools.partial(self.later, *args[1:], *kwargs.values())), {}
+        return args, kwargs
 
     def _has_items(self, arguments: Any) -> bool:
         found = False
@@ -133,62 +133,55 @@ class Run(TorchFunctionMode):
             if type(leaf) is RaggedTensor:
                 if leaf._structure.hidden:
                     found = True
-                    self.notice(leaf)
+                    if not _C.is_following(leaf):
+                        serve_backward(leaf, self)
             elif isinstance(leaf, Number) and leaf.items.hidden:
                 if leaf.items.are_stale:
                     raise Refused(STALE)
                 found = True
         return found
 
-    def _on_items(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+    def on_items(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        """A call in which something differs by item."""
+        if transform_depth() != self.outer_transforms and self.items is not None:
+            split_into_items(self.items, "a transform of torch.func")
         for target in written_by(func, args, kwargs):
-            if not is_ragged(target):
-                raise (
-                    WriteToShared(target)
-                    if not is_compiling()
-                    else unsupported(func, "into a tensor that the items share")
-                )
-            while type(target._source) is Source:  # type: ignore[attr-defined]
-                target = target._source.origin  # type: ignore[attr-defined]
-            if self.arguments and memory_id(rows := target._rows) in self.arguments:  # type: ignore[attr-defined]
-                self._take_once("a change to an argument", user_line(), rows)
-        if func is Tensor.register_hook:
-            args = args[0], functools.partial(self._later, *args[1:], *kwargs.values())
-            kwargs = {}
+            self._before_write(func, target)
+        interruption = running.interruption
         try:
             if func not in RULES:
                 raise unsupported(func)
-            return apply_rule(func, args, kwargs)
+            result = apply_rule(func, args, kwargs)
+            return GuardedNode(result, self.items) if func == _GRAD_FN and result is not None else result
         except (Refused, torch.OutOfMemoryError):
             raise
         except (*CALL_ERRORS, Disagreement) as error:
-            is_question = isinstance(error, Disagreement) and RULES.get(func) in _QUESTIONS
-            if (
-                is_question
-                or self.items is None
-                or func in _BACKWARD
-                or (func in BATCH_NORMS and spans_the_batch(func, args, kwargs))
-            ):
+            is_answer = isinstance(error, Disagreement) and RULES.get(func) in _GIVE_ONE_VALUE
+            spans = func in _BACKWARD or (func in BATCH_NORMS and spans_the_batch(func, args, kwargs))
+            if is_answer or spans or self.items is None:
                 raise
-            failure = error
-        try:
-            return self._without_rule(func, args, kwargs, failure)
-        finally:
-            del failure  # its traceback holds this frame
+            running.interruption = interruption
+            reason = "" if isinstance(error, Unsupported | Disagreement) else f" {error}"
+        return self._without_rule(func, args, kwargs, self.items, reason)
 
-    def _without_rule(self, func: Function, args: Args, kwargs: Kwargs, failure: BaseException) -> Any:
-        assert self.items is not None
+    def _before_write(self, func: Function, target: Tensor) -> None:
+        if not is_ragged(target):
+            raise unsupported(func, "into a tensor that the items share") if is_compiling() else WriteToShared(target)
+        rows = first_origin(target)._rows
+        if self.arguments and has_memory(rows) and memory_id(rows) in self.arguments:
+            if name_of(func) == "data":
+                raise Refused("per_item cannot replace the data of an argument. Use copy_.")
+            self.take_once("a change to an argument", user_line(), rows)
+
+    def _without_rule(self, func: Function, args: Args, kwargs: Kwargs, items: Items, reason: str) -> Any:
         args, kwargs = mapped(lambda x: x.one() if isinstance(x, Number) and not x.items.hidden else x, (args, kwargs))
-        if (result := on_equal_items(func, args, kwargs, self.items)) is not NotImplemented:
+        if (result := on_equal_items(func, args, kwargs, items)) is not NotImplemented:
             return result
         if is_compiling():
-            raise Refused(f"per_item cannot compile {name_of(func)} at {running.line}, since it would loop: {failure}")
-        if self.items.count == 0:
-            raise Refused(
-                f"per_item: the batch is empty, and {name_of(func)} at {user_line()} needs an item: {failure}"
-            )
-        reason = "" if type(failure).__name__ in ("Unsupported", "Disagreement") else str(failure)
-        return Loop(func, args, kwargs, self.items).run(
+            raise Refused(f"per_item cannot compile {name_of(func)} at {running.line}, since it would loop.{reason}")
+        if items.count == 0:
+            raise Refused(f"per_item: the batch is empty, and {name_of(func)} at {user_line()} needs an item.{reason}")
+        return Loop(func, args, kwargs, items).run(
             lambda: self.call.settings.allow_loop(f"{name_of(func)} runs item by item", user_line(), reason)
         )
 
@@ -202,49 +195,23 @@ class Run(TorchFunctionMode):
             finally:
                 running.items = outer
         items, written = self.items, [x for x in written_by(func, args, kwargs) if has_memory(x)]
-        outside = [x for x in written if memory_id(x) not in self.made_at and not is_compiling()]
-        if outside:
-            self._take_once("a change to a tensor from outside the function", user_line(), *outside)
+        if written and items is not None:
+            items.writes += 1
+        if outside := [x for x in written if not self.shared.was_made(x) and not is_compiling()]:
+            self.take_once("a change to a tensor from outside the function", user_line(), *outside)
         elif items is not None and func in drawing.MAY_DRAW and drawing.draws_for_each_item(func, args, kwargs):
+            if written:
+                raise WriteToShared(written[0])
             with as_plain_tensors():
-                if written:
-                    raise WriteToShared(written[0])
                 result = drawing.draw_from_sizes(func, args, kwargs, items)
                 return (
-                    self._on_items(func, *drawing.with_own_input(args, kwargs, items))
+                    self.on_items(func, *drawing.with_own_input(args, kwargs, items))
                     if result is NotImplemented
                     else result
                 )
-        result = func(*args, **kwargs)
-        if (
-            not isinstance(result, Tensor | tuple | list)
-            or isinstance(result, torch.Size)
-            or func.__name__ in ("__get__", "tolist")
-        ):
-            return result
-        if is_compiling():
-            return self._own_copy(result) if func in BUFFERS else result
-        known_memory = [
-            memory_id(x) for x in given if type(x) in (Tensor, torch.nn.Parameter, DenseView) and has_memory(x)
-        ]
-        new = [x for x in leaves(result) if type(x) is Tensor and has_memory(x) and memory_id(x) not in known_memory]
-        if not new:
-            return result
-        line = user_line()
-        if line in self.call.lines_of_buffers and items is not None:
-            return mapped(lambda x: self._own_copy(x) if any(x is y for y in new) else x, result)
-        self.made_at.update(dict.fromkeys(map(memory_id, new), line))
-        return result
+        return self.shared.noted(func, given, func(*args, **kwargs))
 
-    def _own_copy(self, tensor: Tensor) -> Tensor:
-        assert self.items is not None
-        rows = tensor.expand(self.items.count, *tensor.shape).clone(memory_format=torch.contiguous_format)
-        return wrap(
-            rows.detach().requires_grad_() if tensor.requires_grad and tensor.is_leaf else rows,
-            Structure(self.items, batch_dim=None),
-        )
-
-    def _take_once(self, step: str, line: str, *changed: Tensor) -> None:
+    def take_once(self, step: str, line: str, *changed: Tensor) -> None:
         """For a step that would have another effect if each group of items took it."""
         if self.has_ended:
             return
@@ -254,27 +221,7 @@ class Run(TorchFunctionMode):
         for tensor in changed if not is_compiling() else ():
             self.call.keep_for_undo(tensor)
 
-    def _drawn(self, result: Tensor) -> Tensor:
-        if self.has_ended and self.draws_to_repeat:
-            raise Refused("per_item has split the batch after a random draw, and cannot repeat it for checkpointing.")
-        if self.has_ended or is_compiling() or (is_ragged(result) and not result._structure.hidden):  # type: ignore[attr-defined]
-            return result
-        if len(self.draws) < len(self.draws_to_repeat):
-            if result.requires_grad:
-                raise Refused(
-                    "per_item has split the batch after a random draw that has a gradient, and cannot repeat it."
-                )
-            before = self.draws_to_repeat[len(self.draws)]
-            with as_plain_tensors():
-                self._on_items(Tensor.copy_, (result, before), {}) if is_ragged(result) else result.copy_(before)
-        with as_plain_tensors():
-            batch = Batch.of(result) if is_ragged(result) else None
-            self.draws.append(
-                result.detach().clone() if batch is None else batch.with_rows(batch.rows.detach().clone())
-            )
-        return result
-
-    def _later(self, function: Callable[..., Any], *args: Any) -> Any:
+    def later(self, function: Callable[..., Any], *args: Any) -> Any:
         """Runs a part of the function that autograd calls, during or after the run."""
         try:
             with self.entered():
@@ -283,27 +230,3 @@ class Run(TorchFunctionMode):
             if not self.has_ended:
                 raise
             raise Refused(f"per_item cannot split the batch in the backward pass, as {cause} would need.") from None
-
-    def notice(self, x: RaggedTensor) -> None:
-        """A mode does not see ``Function.apply``. We learn of it from its output, and have its backward run in here."""
-        if _C.is_following(x):
-            return
-        with as_plain_tensors():
-            node = x.grad_fn
-        if isinstance(node, BackwardCFunction) and "apply" not in vars(node):
-            node.apply = functools.partial(self._backward, weakref.ref(node))  # type: ignore[method-assign]
-
-    def _backward(self, reference: Any, *grads: Any) -> Any:
-        node = reference()
-        is_graph = self.items is not None and self.items.run is self  # its nodes enter the mode themselves
-        results = type(node).apply(node, *grads) if is_graph else self._later(type(node).apply, node, *grads)
-        results = list(results) if isinstance(results, tuple) else [results]
-        edges = iter([edge for edge in node.next_functions if edge[0] is not None])
-        with running_for(self.items or Items(0)), without_modes():
-            for place, is_needed in enumerate(node.needs_input_grad[: len(results)]):
-                takes_ragged, grad = is_needed and takes_ragged_gradient(*next(edges)), results[place]
-                if is_ragged(grad) and not takes_ragged:  # the items share this input
-                    results[place] = Batch.of(grad).rows.sum(0) if is_needed else None
-                elif takes_ragged and isinstance(grad, Tensor) and not is_ragged(grad) and self.items is not None:
-                    results[place] = shared_by_items(grad, self.items)
-        return tuple(results)

@@ -8,6 +8,9 @@ from torch import Tensor
 from .._private import memory_id
 from ..tensor.errors import Refused
 
+# What a rule or torch raises for a call that it does not take. Other exceptions steer, as checkpointing's do.
+CALL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AssertionError, AttributeError, ArithmeticError)
+
 
 class Settings:
     def __init__(self, loop: bool) -> None:
@@ -17,7 +20,7 @@ class Settings:
     def allow_loop(self, what: str, line: str, reason: str = "") -> None:
         """Raises, or says it once."""
         if not self.loop:
-            raise Refused(f"per_item(loop=False): {what}, at {line}. {reason}".strip())
+            raise Refused(f"per_item(loop=False): {what}, at {line}.{reason}")
         if (what, line) not in self.said:
             self.said.add((what, line))
             file, _, number = line.rpartition(":")

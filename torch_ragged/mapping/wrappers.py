@@ -86,6 +86,16 @@ class PerItem(nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._inner._load_from_state_dict(*args, **kwargs)
 
+    def apply(self, fn: Callable[[nn.Module], None]) -> "PerItem":
+        self._inner.apply(fn)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name in ("forward", "training") or "_settings" not in vars(self):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._inner, name, value)
+
     def _apply(self, *args: Any, **kwargs: Any) -> "PerItem":
         self._inner._apply(*args, **kwargs)
         return self

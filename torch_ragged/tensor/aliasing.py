@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._extension import _C
-from .._private import backward_pass_id, in_custom_forward, is_compiling, shares_memory, version_of
+from .._private import backward_pass_id, in_custom_forward, is_compiling, keeping_version, shares_memory, version_of
 from .batch import Batch, unwrap, wrap
 from .checks import require_all
+from .errors import Interruption
 from .number import Items
 from .parts import new_wrapper
 from .structure import Folded, Structure
@@ -34,9 +35,9 @@ class Source:
 
     def _version(self, rows: Tensor) -> Any:
         """An inference tensor has none. per_item sees and counts all writes; elsewhere, any moment may bring one."""
-        if (version := version_of(rows)) is not None:
-            return version
         items = self.origin._structure.items
+        if (version := version_of(rows)) is not None:
+            return version, items.writes_to_data
         return items.writes if items.hidden else object()
 
     def is_fresh(self) -> bool:
@@ -67,9 +68,44 @@ class Source:
         note_write(self.origin)
         self.seen = self._version(origin.rows)
 
+    def pass_through_origin(self, written: Wrapper) -> None:
+        """After a write, the gradient of a view goes by way of its base, where a hook would see it."""
+        with keeping_version(self.copy):
+            self.copy.copy_(self.take(Batch.of(self.origin)).rows)
+        if (rows := written._rows) is not self.copy:
+            written._rows = self.copy.as_strided(rows.shape, rows.stride(), rows.storage_offset())
+        _C.follow_rows(written)
+
     def leads_to_graph_input(self) -> bool:
         source = self.origin._source
         return self.origin._is_graph_input or (source is not None and source.leads_to_graph_input())
+
+
+class OfData:
+    """The source of ``origin.data``, whose writes leave the version of ``origin`` as it is."""
+
+    def __init__(self, origin: RaggedTensor) -> None:
+        self.origin = origin
+
+    def is_fresh(self) -> bool:
+        return self.origin._source is None or self.origin._source.is_fresh()
+
+    def refresh(self) -> None:
+        unwrap(self.origin)
+
+    def write_back(self) -> None:
+        self.origin._structure.items.writes_to_data += 1
+        note_write(self.origin)
+
+    def leads_to_graph_input(self) -> bool:
+        return self.origin._source is not None and self.origin._source.leads_to_graph_input()
+
+
+def first_origin(x: Any) -> Any:
+    """The tensor in whose memory a write to ``x`` ends."""
+    while type(x._source) in (Source, OfData):
+        x = x._source.origin
+    return x
 
 
 class ReadOnly:
@@ -91,10 +127,11 @@ class ReadOnly:
         return True
 
 
-class WriteToShared(BaseException):
+class WriteToShared(Interruption):
     """Inside per_item, each item writes something of its own to ``tensor``, which they share."""
 
     def __init__(self, tensor: Tensor) -> None:
+        super().__init__("a write to a tensor that the items share")
         self.tensor = tensor
 
 
@@ -136,12 +173,16 @@ def put(rows: Tensor, places: Tensor, values: Tensor, accumulate: bool = False, 
 
 def rows_to_write(x: Wrapper) -> Tensor:
     """``note_write`` must follow the change."""
-    source = x._source
-    while type(source) is Source:
-        source = source.origin._source
-    if source is not None:
-        source.write_back()  # raises
-    return unwrap(x)
+    if (source := x._source) is not None:
+        if (last := first_origin(x)._source) is not None:
+            last.write_back()  # raises
+        if type(source) is Source and source.tracks and source.origin._rows.requires_grad and in_custom_forward():
+            raise RuntimeError(
+                "A custom Function cannot change a slice of a ragged dim in place. Clone the slice first."
+            )
+    rows = unwrap(x)
+    rows.grad_fn  # noqa: B018  (a view whose base has since gained a history would pass for a leaf)
+    return rows
 
 
 def note_write(x: Wrapper) -> Any:
@@ -150,6 +191,8 @@ def note_write(x: Wrapper) -> Any:
     if x._source is not None:
         with torch.set_grad_enabled(torch.is_grad_enabled() and x._rows.requires_grad):
             x._source.write_back()
+            if type(x._source) is Source and torch.is_grad_enabled() and not is_compiling() and x.dtype == x._source.copy.dtype:
+                x._source.pass_through_origin(x)
     elif type(x._rows) is not Tensor and is_compiling():
         for source in list(_in_graph):
             source.refresh()
@@ -180,8 +223,8 @@ def as_view(x: RaggedTensor, result: Batch, source: Any = None) -> Any:
         return dense_view(view, source)
     if source is not None:
         view._source = source
-    if x._permuted:
-        view._permuted = True
+    if x._scattered:
+        view._scattered = True
     return view
 
 

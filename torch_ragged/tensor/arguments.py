@@ -65,7 +65,7 @@ def written_by(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> list[Ten
     in_place = (
         name.endswith("_") and not name.endswith("__") and name not in _OF_HISTORY
     ) or name in _IN_PLACE_OPERATORS
-    if in_place or kwargs.get("inplace"):
+    if in_place or kwargs.get("inplace") or (name == "__set__" and name_of(func) == "data"):
         target = args[0] if args else next(iter(kwargs.values()), None)
     elif (target := kwargs.get("out")) is None:
         return []

@@ -176,7 +176,7 @@ def for_autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(kind)) if lowers else x
 
 
-def widened_by_autocast(x: Tensor) -> Tensor:
+def widened_by_autocast(x: Tensor, on_cpu_too: bool = False) -> Tensor:
     """On a GPU, autocast runs sums, products, norms and softmax in float32."""
-    widens = not x.is_cpu and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    widens = (on_cpu_too or not x.is_cpu) and not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return x.float() if widens and x.dtype in (torch.float16, torch.bfloat16) else x

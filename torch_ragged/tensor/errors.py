@@ -1,7 +1,9 @@
 """What the rules raise, and how a message names a function or the user's line."""
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 WAYS_OUT = (
@@ -14,20 +16,34 @@ class Unsupported(NotImplementedError):
     """What a function cannot do on a RaggedTensor. Inside per_item, torch's own function then serves each item."""
 
 
-class Refused(RuntimeError):
+class _Running(threading.local):
+    items: Any = None  # those of the innermost per_item call in this thread
+    interruption: BaseException | None = None
+    line: str = ""  # under the compiler, the user's line
+
+
+running = _Running()
+
+
+class Interruption(BaseException):
+    """Ends a run of a per_item function, even if the function catches it."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if running.items is not None:
+            running.interruption = self
+
+
+class Refused(Interruption, RuntimeError):
     """What per_item cannot do, not even item by item."""
 
 
-class Disagreement(BaseException):
-    """Inside per_item, Python needs one value and the items have several. The batch splits by ``values``.
-
-    It is no Exception, so that a model's ``except Exception`` lets it through.
-    """
+class Disagreement(Interruption):
+    """Inside per_item, Python needs one value and the items have several. The batch splits by ``values``."""
 
     def __init__(self, values: Sequence[Any], what: str) -> None:
         super().__init__(what)
         self.values, self.what, self.line = values, what, user_line()
-        self.may_be_an_error = False  # the items run alone to find out
 
 
 def name_of(func: Callable[..., Any] | str) -> str:
@@ -42,9 +58,14 @@ def unsupported(func: Callable[..., Any] | str, what: str = "") -> Unsupported:
     )
 
 
+def is_library(frame: FrameType) -> bool:
+    """Whether it runs torch's code or ours."""
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torch_ragged")
+
+
 def user_line() -> str:
     """The innermost line that is neither torch's nor ours."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torch_ragged"):
+    while frame.f_back and is_library(frame):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

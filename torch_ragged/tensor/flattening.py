@@ -8,12 +8,13 @@ from torch import Tensor
 
 from .._extension import _C
 from .._private import has_memory, in_custom_forward, is_fake, memory_id
-from .aliasing import ReadOnly
+from .aliasing import OfData, ReadOnly
 from .batch import Batch
 from .blocks import reordered
 from .checks import known
+from .errors import running
 from .length import Length
-from .number import Items, running
+from .number import Items
 from .parts import SHIFT, attach_parts
 from .registry import RULES, step
 from .structure import Folded, Structure
@@ -51,7 +52,11 @@ def flatten(x: Any) -> tuple[list[str], Layout]:
         if not is_fake(x._rows) and has_memory(x._rows):
             _rebuilt.setdefault(memory_id(x._rows), x)
     # A slice of a tensor that does not leave the graph is as good as a copy.
-    is_copy = source not in (None, _SHARED) and (not is_fake(x._rows) or source.leads_to_graph_input())
+    is_copy = (
+        source not in (None, _SHARED)
+        and type(source) is not OfData
+        and (not is_fake(x._rows) or source.leads_to_graph_input())
+    )
     names = [name for name in ("_data", "_sizes", "_extents") if name in vars(x)]
     return names, Layout(None, 0, is_copy) if type(structure) is Folded else Layout(
         structure.dims, structure.batch_dim, is_copy

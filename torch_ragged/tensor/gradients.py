@@ -12,8 +12,8 @@ from .._private import is_fake
 from .arguments import Args, Kwargs, leaves, mapped, written_by
 from .batch import Batch, is_ragged, wrap
 from .blocks import with_last
-from .errors import unsupported
-from .number import Items, running
+from .errors import running, unsupported
+from .number import Items
 from .operands import Frame
 from .parts import attach_parts, new_wrapper
 from .registry import step

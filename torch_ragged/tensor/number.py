@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import numbers
-import threading
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, TypeVar
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from .._private import backward_pass_id, is_compiling, without_modes
 from .arithmetic import BINARY, COMPARISONS, UNARY, Arithmetic
 from .checks import known, larger, require_all, smaller
-from .errors import WAYS_OUT, Disagreement, Refused
+from .errors import WAYS_OUT, Disagreement, Refused, is_library, running
 
 Result = TypeVar("Result")
 HOST = torch.device("cpu")
@@ -27,7 +27,7 @@ _serials = itertools.count()
 class Items:
     """Which items a batch has. ``hidden`` ones belong to one run of a per_item function, which sees no batch dim."""
 
-    __slots__ = ("count", "device", "hidden", "run", "writes")
+    __slots__ = ("count", "device", "hidden", "run", "writes", "writes_to_data")
 
     def __init__(self, count: int, device: torch.device = HOST, hidden: bool = False) -> None:
         self.count = count
@@ -35,6 +35,7 @@ class Items:
         self.hidden = hidden
         self.run: Any = None  # under the compiler, what per_item keeps from one node to the next
         self.writes = 0  # stands in for the version that inference tensors lack
+        self.writes_to_data = 0  # which no version counts
 
     @property
     def are_stale(self) -> bool:
@@ -44,20 +45,12 @@ class Items:
         return not (is_compiling() or (running.items is None and backward_pass_id() != -1))
 
 
-class _Running(threading.local):
-    items: Items | None = None  # those of the innermost per_item call in this thread
-    line: str = ""  # under the compiler, the user's line
-
-
-running = _Running()
-
-
 class Unhashable(TypeError):
     """einops takes a TypeError as the sign to skip its cache. If nothing catches it, per_item splits the batch."""
 
     def __init__(self, number: "Number") -> None:
         super().__init__(f"A length that differs by item cannot be hashed. {WAYS_OUT}")
-        self.split = Disagreement(number.tolist(), "hashing a length") if number.items.hidden else None
+        self.values = number.tolist() if number.items.hidden else None
 
 
 class Number(Arithmetic):
@@ -124,8 +117,10 @@ class Number(Arithmetic):
     def disagree(self, values: Callable[[], list[Any]], what: str) -> NoReturn:
         if self.items.hidden and is_compiling():
             raise Refused(f"per_item cannot compile {what} at {running.line}, since it may differ by item.")
-        if self.items.hidden:
+        if self.items is running.items:
             raise Disagreement(values(), what)
+        if self.items.hidden:
+            raise Refused(f"per_item cannot split the batch in the backward pass, as {what} would need.")
         raise RuntimeError(f"The size of a ragged dim differs by item, so {what} has no one value. {WAYS_OUT}")
 
     def calculate(self, name: str, *operands: Any) -> Any:
@@ -199,10 +194,11 @@ class Number(Arithmetic):
     @property
     def node(self) -> Any:
         """torch's C++ reads this from a SymInt, in a call that we did not get to see."""
+        import sympy
         from torch.fx.experimental.sym_node import SymNode
 
         value = self.one()
-        return SymNode(value, None, type(value), value, constant=value)
+        return SymNode(sympy.sympify(value), None, type(value), value, constant=value)
 
     def __hash__(self) -> int:
         if self.items.are_stale:
@@ -226,10 +222,12 @@ class Number(Arithmetic):
         low, high = min(self.tolist()), max(self.tolist())
         return str(low) if low == high else f"{low}..{high}"
 
-    __str__ = __repr__
+    def __format__(self, spec: str = "") -> str:
+        """Inside per_item, the user's text may become a key, so it must be the item's own."""
+        is_users = self.items is running.items and not is_library(sys._getframe(1)) and not is_compiling()
+        return format(self.one("a length as text"), spec) if spec or is_users else repr(self)
 
-    def __format__(self, spec: str) -> str:
-        return format(self.one(), spec) if spec else repr(self)
+    __str__ = __format__
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Number":
         return self
@@ -301,11 +299,19 @@ def _as_tensors(operands: tuple[Any, ...]) -> list[Any]:
     return [x.on(device) if isinstance(x, Number) else x for x in operands]
 
 
+def _stays_whole(base: Any, exponent: Any) -> bool:
+    """Whether a power is an int that int64 holds."""
+    if is_compiling():
+        return not isinstance(exponent, Tensor) and 0 <= exponent <= 2
+    base, exponent = torch.as_tensor(base).double(), torch.as_tensor(exponent)
+    return bool(((exponent >= 0) & (base.abs() ** exponent < 2**62)).all())
+
+
 def _on_tensors(name: str, operands: list[Any]) -> Tensor:
     """As Python would work it out for each item."""
     first, last = operands[0], operands[-1]
     is_real = name in ("truediv", "sym_float") or any(isinstance(x, float | torch.SymFloat) for x in operands)
-    if is_real or (name == "pow" and not isinstance(last, Tensor) and last < 0):
+    if is_real or (name == "pow" and not _stays_whole(first, last)):
         operands = [x.double() if isinstance(x, Tensor) else x for x in operands]
     if name in ("sym_max", "sym_min"):
         tensor, bound = operands if isinstance(first, Tensor) else operands[::-1]

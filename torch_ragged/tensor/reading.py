@@ -48,7 +48,11 @@ def _with_sizes(rows: Tensor, sizes: list[list[int]], dims: tuple[int, ...]) -> 
 
     def length(each: list[int]) -> Length:
         if is_compiling():
-            return Length.of_sizes(items, torch.cat([torch.full((1,), n, device=rows.device) for n in each]), functools.reduce(larger, each, 0))
+            return Length.of_sizes(
+                items,
+                torch.cat([torch.full((1,), n, device=rows.device) for n in each]),
+                functools.reduce(larger, each, 0),
+            )
         return Length.of_sizes(items, torch.from_numpy(np.array(each, np.int64)), max(each, default=0))
 
     structure = Structure(items, tuple(map(length, sizes)), dims)

@@ -26,8 +26,8 @@ from . import dynamo_patch  # noqa: F401
 from .arguments import Args, Kwargs
 from .arithmetic import BINARY, COMPARISONS, Arithmetic
 from .dispatch import is_machinery
-from .errors import name_of, unsupported
-from .number import Number, on_sizes, running
+from .errors import name_of, running, unsupported
+from .number import Number, on_sizes
 from .registry import RULES, SIZE_QUERIES, Function, functions_named, getters
 
 # Tags of the tuples that stand for these in a node's arguments.
@@ -109,6 +109,10 @@ class TracedShape:
 
     def __ne__(self, other: Any) -> bool:
         return not self == other
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return call(func, args, kwargs or {})
 
     def numel(self) -> Any:
         count = 1

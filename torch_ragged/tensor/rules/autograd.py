@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ..._extension import _C
-from ..._private import as_plain_tensors, view_base, with_rules
-from ..aliasing import as_view
+from ..._private import as_plain_tensors, is_compiling, view_base, with_rules
+from ..aliasing import OfData, as_view
 from ..batch import Batch, is_ragged, unwrap, wrap
 from ..checks import listed
 from ..errors import Refused, unsupported
@@ -75,7 +75,8 @@ def set_requires_grad(func: Function, input: RaggedTensor, requires_grad: bool =
 def detach(func: Function, input: RaggedTensor) -> RaggedTensor:
     if input._structure.items.are_stale:  # so that a module which holds one can still be moved or saved
         return wrap(func(input._rows), input._structure)
-    return as_view(input, Batch(func(unwrap(input)), input._structure))
+    source = None if func.__name__ == "detach" or is_compiling() else OfData(input)
+    return as_view(input, Batch(func(unwrap(input)), input._structure), source)
 
 
 @rule("detach_")
@@ -186,7 +187,7 @@ def grad(
 ) -> tuple[Any, ...]:
     outputs, inputs = listed(outputs), listed(inputs)
     hidden = [is_ragged(x) and x._structure.hidden for x in (*outputs, *inputs)]
-    if any(hidden) and not all(hidden) and not torch.compiler.is_compiling():  # autograd would sum over the items
+    if any(hidden) and not all(hidden) and not is_compiling():  # autograd would sum over the items
         raise unsupported(func, "with respect to a tensor that the items share")
     seeds = [None] * len(outputs) if grad_outputs is None else listed(grad_outputs)
     seeds = [_seed(*pair) for pair in zip(outputs, seeds, strict=True)]

@@ -37,7 +37,7 @@ def as_tensor(func: Function, data: Any, dtype: Any = None, device: Any = None) 
 
 @rule("contiguous")
 def contiguous(func: Function, input: RaggedTensor, memory_format: Any = None) -> RaggedTensor:
-    if not input._permuted and is_contiguous(func, input):
+    if not input._scattered and is_contiguous(func, input):
         return input
     batch = Batch.of(input)
     return Batch.of_values(batch.values().clone(memory_format=torch.contiguous_format), batch.structure).result()

@@ -158,6 +158,19 @@ def _slices_of_shared(table: Tensor, keys: dict[int, slice], structure: Structur
     return Batch(table.index_select(0, places[0]) if len(places) == 1 else table[tuple(places)], result)
 
 
+def _leaves_gaps(x: RaggedTensor, keys: Keys) -> bool:
+    """Whether these numbers and slices would give a dense item that is not contiguous."""
+    structure, has_lines = x._structure, False
+    for dim, key in enumerate([key for key in keys if key is not None]):
+        if dim == structure.batch_dim:
+            continue
+        is_slice = isinstance(key, slice)
+        if not is_everything(key) and (has_lines or (is_slice and key.step not in (None, 1))):
+            return True
+        has_lines = has_lines or (is_slice and not known(x.shape[dim] == 1))
+    return False
+
+
 @rule("__getitem__", takes_lengths=True)
 def getitem(func: Any, input: Any, index: Any) -> Tensor:
     keys = keys_of(input, index)
@@ -171,7 +184,10 @@ def getitem(func: Any, input: Any, index: Any) -> Tensor:
         item = item[rest] if rest else item
         return item if copies else view_of_rows(input, item)
     if not any(isinstance(key, Tensor) for key in keys):
-        return view_of(input, lambda batch: _basic(batch, keys)[0])
+        view = view_of(input, lambda batch: _basic(batch, keys)[0])
+        if is_ragged(view) and _leaves_gaps(input, keys):
+            view._scattered = True
+        return view
     result = _taken(Batch.of(input), keys)
     return result.result() if isinstance(result, Batch) else result
 

@@ -81,14 +81,14 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
     kwargs.pop("memory_format", None)
     operands = [*args, *kwargs.values()]
     frame = Frame.common(operands)
-    rows, dtypes = _rows_of_all(frame, operands)
+    rows, dtypes = _rows_of_all(func, frame, operands)
     result = func(*rows[: len(args)], **dict(zip(kwargs, rows[len(args) :], strict=True)))
     if result is NotImplemented or (result is rows[0] and is_ragged(operands[0])):
         return operands[0] if result is rows[0] else result
     return each_tensor(result, lambda part: wrap(part.to(dtypes.get(part.dtype, part.dtype)), frame.structure))
 
 
-def _rows_of_all(frame: Frame, operands: list[Any]) -> tuple[list[Any], dict[torch.dtype, torch.dtype]]:
+def _rows_of_all(func: Function, frame: Frame, operands: list[Any]) -> tuple[list[Any], dict[torch.dtype, torch.dtype]]:
     """Also says which dtype of a result is to become which.
 
     A number, or a tensor without dims, gives way to the dtype of a tensor with dims. Its rows have dims, and would not.
@@ -107,7 +107,8 @@ def _rows_of_all(frame: Frame, operands: list[Any]) -> tuple[list[Any], dict[tor
         stand_in = (0.0 if isinstance(x, float) else 0) if isinstance(x, Number) else torch.empty((), dtype=x.dtype)
         dtype = torch.result_type(torch.empty(1, dtype=strong_dtype), stand_in)
         # As in torch, a factor is not rounded to a half type first.
-        wide = torch.float32 if dtype in _HALF_TYPES and rows[i].dtype != dtype else dtype
+        is_factor = any(word in func.__name__ for word in ("mul", "div"))
+        wide = torch.float32 if is_factor and dtype in _HALF_TYPES and rows[i].dtype != dtype else dtype
         rows[i], dtypes[wide] = rows[i].to(wide), dtype
     if frame.rank == 0:
         rows = [x.to(device)[None] if isinstance(x, Tensor) and x.dim() == 0 else x for x in rows]
@@ -142,7 +143,12 @@ def in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     frame = Frame.of(input)
 
     def rows_of(x: Any) -> Any:
-        return frame.rows_of_number(x.on(input.device)) if isinstance(x, Number) else frame.rows_of(x)
+        if not isinstance(x, Number):
+            return frame.rows_of(x)
+        each = x.on(input.device)
+        return frame.rows_of_number(
+            each.to(torch.promote_types(input.dtype, torch.float32)) if input.is_floating_point() else each
+        )
 
     operands, options = [rows_of(x) for x in args], {name: rows_of(x) for name, x in kwargs.items()}
     rows = rows_to_write(input)
@@ -159,6 +165,17 @@ def initialise(func: Function, tensor: RaggedTensor, **kwargs: Any) -> RaggedTen
     with torch.no_grad():
         func(rows_to_write(tensor), **kwargs)
         return note_write(tensor)
+
+
+@rule("gt ge lt le eq ne __gt__ __ge__ __lt__ __le__ __eq__ __ne__", takes_lengths=True)
+def comparison(func: Function, *args: Any, **kwargs: Any) -> Any:
+    """A length from an earlier batch is less than any other (see Number.compare), also when it is held in a tensor."""
+    is_stale = [is_ragged(x) and x._structure.hidden and x._structure.items.are_stale for x in args]
+    if any(is_stale) and len(args) == 2 and not kwargs:
+        old = args[is_stale.index(True)]
+        if old.dim() == 0 and old.dtype == torch.int64:
+            return func(torch.tensor(not is_stale[0]), torch.tensor(is_stale[0]))
+    return pointwise(func, *args, **kwargs)
 
 
 @rule("where", takes_lengths=True)

@@ -101,6 +101,9 @@ def matmul(func: Function, input: Any, other: Any = None, *, mat2: Any = None) -
     ranks = {"bmm": (3, 3), "mm": (2, 2), "mv": (2, 1), "dot": (1, 1)}.get(func.__name__)
     if 0 in (input.dim(), other.dim()) or ranks not in (None, (input.dim(), other.dim())):
         raise RuntimeError(f"{func.__name__} does not take tensors of {input.dim()} and {other.dim()} dims.")
+    if func.__name__ in ("mv", "dot") and input.is_cpu and torch.is_autocast_enabled("cpu"):  # it leaves these alone
+        with torch.autocast("cpu", enabled=False):
+            return matmul(func, input, other)
     if not is_ragged(other) and other.dim() <= 2 and input._structure.leading < input.dim():
         return wrap_new(unwrap(input) @ other, input._structure)
     shared = string.ascii_uppercase[: max(input.dim(), other.dim(), 2) - 2]

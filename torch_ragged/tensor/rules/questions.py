@@ -8,9 +8,8 @@ from torch import Tensor
 from ..batch import Batch, is_ragged, unwrap
 from ..blocks import reordered
 from ..checks import wrapped_dim
-from ..errors import Disagreement, unsupported
+from ..errors import Disagreement, running, unsupported
 from ..length import product
-from ..number import running
 from ..operands import Frame
 from ..registry import RULES, Function, getters, rule
 from ..sizes import shape_of
@@ -32,6 +31,8 @@ def length(func: Function, input: RaggedTensor) -> int:
     if input.dim() == 0:
         raise TypeError("len() of a 0-d tensor")
     structure = input._structure
+    if 0 in structure.dims and structure.items.are_stale:
+        return 0  # so that a module sees that its cached table is too short
     return structure.items.count if structure.batch_dim == 0 else int(size(func, input, 0))
 
 

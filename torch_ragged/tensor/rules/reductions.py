@@ -92,7 +92,11 @@ def reduced(name: str, batch: Batch, dims: list[int], keepdim: bool = False, **o
     batch = with_last(batch, ragged)
     for dim in dims:  # dense dims that are reduced too become more rows
         batch = batch.widened(dim)
-    rows = widened_by_autocast(batch.rows) if name in _WIDENED_BY_AUTOCAST and not options.get("dtype") else batch.rows
+    rows = (
+        widened_by_autocast(batch.rows, name == "prod")
+        if name in _WIDENED_BY_AUTOCAST and not options.get("dtype")
+        else batch.rows
+    )
     rows = _of_lines(name, rows, batch.structure.line_offsets(len(dims), rows.device), options)
     if not keepdim:
         return rows, Batch(batch.rows, batch.structure.removed(dims))

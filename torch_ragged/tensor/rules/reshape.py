@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._private import shares_memory
+from ..._private import shares_memory, with_rules
 from ..aliasing import dense_view, shared_by_items, view_of
 from ..arguments import has_numbers, leaves
 from ..batch import Batch, is_ragged, wrap
@@ -41,12 +41,24 @@ def _reshape_items(input: RaggedTensor, sizes: list[Size], batch_dim: int | None
     def take(batch: Batch) -> Batch:
         return reshaped(batch.item(), sizes).with_batch(batch_dim)
 
-    if input._permuted and not must_view:  # dense code would copy, unless it can keep the order in memory
+    if input._scattered and not must_view:  # dense code would copy in order to merge a ragged dim with another
         batch = Batch.of(input)
         result = take(batch)
-        if not shares_memory(result.rows, batch.rows):
+        if _wide_dims(result.item()) < _wide_dims(batch.item()) and not _same_lengths(
+            result.structure, batch.structure
+        ):
+            return result.results(result.rows.clone() if shares_memory(result.rows, batch.rows) else result.rows)
+        if _wide_dims(result.item()) <= _wide_dims(batch.item()) and not shares_memory(result.rows, batch.rows):
             return result.result()
     return view_of(input, take)
+
+
+def _wide_dims(item: Batch) -> int:
+    return len([size for size in item.sizes() if type(size) is Length or not known(size == 1)])
+
+
+def _same_lengths(a: Structure, b: Structure) -> bool:
+    return len(a.lengths) == len(b.lengths) and all(x is y for x, y in zip(a.lengths, b.lengths, strict=True))
 
 
 def _without_batch(input: RaggedTensor, row: list[Size]) -> Tensor:
@@ -193,9 +205,7 @@ def expand(func: Any, input: Any, *args: Any, implicit: bool = False, **kwargs: 
     ]
     for dim in singles:
         old[dim].require(old[dim].each == 1, "expand: only a dim of size 1 can grow")
-        input, old[dim] = view_of(input, lambda batch, dim=dim: batch.squeezed([dim]).unsqueezed(dim)), 1  # type: ignore[misc]
-        if not is_ragged(input):
-            return input.expand(sizes)
+        old[dim] = 1
     for dim, (have, want) in enumerate(zip(old, sizes, strict=True)):
         if is_free(want):
             continue
@@ -207,8 +217,17 @@ def expand(func: Any, input: Any, *args: Any, implicit: bool = False, **kwargs: 
             type(want) is Length or type(have) is Length or (dim == structure.batch_dim and not expected(have == want))
         ):
             raise unsupported(func, f"from {tuple(old)} to {tuple(sizes)}, which changes the batch or a ragged dim,")
-    if lengths:
-        input = view_of(input, lambda batch: _made_ragged(batch, lengths))
+
+    def with_new_lengths(batch: Batch) -> Batch:
+        for dim in singles:
+            batch = batch.squeezed([dim]).unsqueezed(dim)
+        return _made_ragged(batch, lengths) if lengths else batch
+
+    if lengths or singles:
+        input = view_of(input, with_new_lengths)
+    if not is_ragged(input):
+        with with_rules():
+            return input.expand(sizes)
     dense = [size for d, size in enumerate(sizes) if d not in input._structure.special_dims]
     return view_of(input, lambda batch: batch.with_rows(batch.rows.expand(-1, *dense)))
 

@@ -19,7 +19,7 @@ def permuted(input: RaggedTensor, order: list[int]) -> RaggedTensor:
     structure, rows_order = input._structure.permuted(tuple(order))
     result = as_view(input, Batch(unwrap(input).permute(rows_order), structure))
     if is_ragged(result) and order != sorted(order):
-        result._permuted = True
+        result._scattered = True
     return result
 
 

@@ -125,7 +125,9 @@ def convolve(
             return F.linear(taps.transpose(1, 2).flatten(2), filters.flatten(1), bias)
         taps, filters = taps.unflatten(3, (groups, -1)), filters.unflatten(0, (groups, -1))
         if is_compiling():  # it fuses this, and cannot lower bmm for a size that depends on data
-            out = (for_autocast(taps)[:, :, :, :, None] * for_autocast(filters).permute(2, 0, 1, 3)[:, None]).sum((1, 5))
+            out = (for_autocast(taps)[:, :, :, :, None] * for_autocast(filters).permute(2, 0, 1, 3)[:, None]).sum(
+                (1, 5)
+            )
         else:
             out = torch.einsum("wtngi,goti->wngo", taps, filters)
         out = out.reshape(count, taps.shape[2], weight.shape[0])
