@@ -18,8 +18,8 @@ from .structure import Folded, Structure
 from .type import DenseView, RaggedTensor, Wrapper
 
 Take = Callable[[Batch], Batch]
-# A graph may return a copy without reading it, so there each write refreshes them at once.
-_in_graph: Any = weakref.WeakSet()
+_WRITING = object()
+_MOST_SOURCES = 16  # that a write refreshes at once. Any other waits until it is read.
 
 
 class Source:
@@ -30,8 +30,8 @@ class Source:
         self.tracks = torch.is_grad_enabled()
         self.made_in = backward_pass_id()
         self.seen = self._version(origin._rows)
-        if is_compiling():
-            _in_graph.add(self)
+        items = origin._structure.items
+        items.sources = [*[each for each in items.sources[-_MOST_SOURCES:] if each() is not None], weakref.ref(self)]
 
     def _version(self, rows: Tensor) -> Any:
         """An inference tensor has none. per_item sees and counts all writes; elsewhere, any moment may bring one."""
@@ -46,7 +46,7 @@ class Source:
 
     def refresh(self) -> None:
         origin = Batch.of(self.origin)
-        if (version := self._version(origin.rows)) == self.seen:
+        if self.seen is _WRITING or (version := self._version(origin.rows)) == self.seen:
             return
         too_late = backward_pass_id() != self.made_in or (
             in_custom_forward() and self.tracks and origin.rows.requires_grad
@@ -62,10 +62,12 @@ class Source:
         self.seen = version
 
     def write_back(self) -> None:
-        self.seen = None  # if this fails, the next read undoes the change to the copy
-        origin = Batch.of(self.origin)
-        put(origin.rows, places_of(origin, self.take).rows, self.copy, unique=True)
-        note_write(self.origin)
+        origin, self.seen = Batch.of(self.origin), _WRITING
+        try:
+            put(origin.rows, places_of(origin, self.take).rows, self.copy, unique=True)
+            note_write(self.origin)
+        finally:
+            self.seen = None  # if it has failed, the next read undoes the change to the copy
         self.seen = self._version(origin.rows)
 
     def pass_through_origin(self, written: Wrapper) -> None:
@@ -191,11 +193,18 @@ def note_write(x: Wrapper) -> Any:
     if x._source is not None:
         with torch.set_grad_enabled(torch.is_grad_enabled() and x._rows.requires_grad):
             x._source.write_back()
-            if type(x._source) is Source and torch.is_grad_enabled() and not is_compiling() and x.dtype == x._source.copy.dtype:
+            if (
+                type(x._source) is Source
+                and torch.is_grad_enabled()
+                and not is_compiling()
+                and x.dtype == x._source.copy.dtype
+            ):
                 x._source.pass_through_origin(x)
-    elif type(x._rows) is not Tensor and is_compiling():
-        for source in list(_in_graph):
-            source.refresh()
+    elif type(x) is RaggedTensor and x._structure.items.sources and (x._rows.requires_grad or is_compiling()):
+        # A custom Function takes a copy's history before it reads it, and a graph may return one unread.
+        for source in filter(None, [each() for each in x._structure.items.sources]):
+            if not in_custom_forward() and source.made_in == backward_pass_id():
+                source.refresh()
     return x
 
 

@@ -14,6 +14,7 @@ Kwargs = dict[str, Any]
 _IN_PLACE_OPERATORS = {
     f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul".split()
 } | {"__setitem__"}
+_NO_NUMBERS = {int, float, bool, str, type(None), Tensor}
 # They end in an underscore, but leave the values alone.
 _OF_HISTORY = {"requires_grad_", "detach_", "share_memory_"}
 
@@ -51,6 +52,12 @@ def mapped(convert: Callable[[Any], Any], value: Any) -> Any:
 
 
 def has_numbers(value: Any) -> bool:
+    """Most calls pass here, so the commonest arguments are told apart first."""
+    if isinstance(value, list | tuple):
+        for part in value:  # noqa: SIM110
+            if type(part) not in _NO_NUMBERS and not isinstance(part, Tensor) and has_numbers(part):
+                return True
+        return False
     return any(isinstance(leaf, Number) for leaf in leaves(value))
 
 

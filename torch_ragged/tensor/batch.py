@@ -33,7 +33,11 @@ def plain(x: Any) -> Any:
 def wrap(rows: Tensor, structure: Structure) -> Any:
     """The tensor for users. A batch without a ragged dim is dense."""
     if structure.dims or structure.batch_dim is None:
-        return new_wrapper(RaggedTensor, rows, structure)
+        return (
+            _C.wrap(RaggedTensor, rows, structure, True)
+            if type(rows) is Tensor
+            else new_wrapper(RaggedTensor, rows, structure)
+        )
     return rows.movedim(0, structure.batch_dim) if structure.batch_dim else rows
 
 

@@ -27,11 +27,13 @@ def apply_rule(func: Function, args: Args, kwargs: Kwargs | None) -> Any:
             return func(*args, **(kwargs or {}))  # a question such as is_cuda, or else it raises further down
         except Unsupported:
             raise unsupported(func) from None
-    if rule not in TAKE_LENGTHS and has_numbers((args, kwargs)):
+    if rule not in TAKE_LENGTHS and (has_numbers(args) or (kwargs and has_numbers(list(kwargs.values())))):
         args, kwargs = with_plain_numbers(func, (args, kwargs))
-    if kwargs:
-        return rule(func, *args, **{_ALIASES.get(name, name): value for name, value in kwargs.items()})
-    return rule(func, *args)
+    if not kwargs:
+        return rule(func, *args)
+    if not _ALIASES.keys().isdisjoint(kwargs):
+        kwargs = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
+    return rule(func, *args, **kwargs)
 
 
 def dispatch(func: Function, args: Args, kwargs: Kwargs | None = None) -> Any:

@@ -120,9 +120,12 @@ class Length(Number, torch.SymInt):  # type: ignore[misc]
             self._total = total
 
     def offsets(self, device: torch.device) -> Tensor:
+        if (offsets := self.cache.get(("offsets", device))) is not None:
+            return offsets
+
         def make() -> Tensor:
-            offsets = ragged()._offsets(self.each) if self._given_offsets is None else self._given_offsets
-            return offsets.to(device, non_blocking=device.type == "cuda")
+            given = ragged()._offsets(self.each) if self._given_offsets is None else self._given_offsets
+            return given.to(device, non_blocking=device.type == "cuda")
 
         return self.cached(("offsets", device), make)
 

@@ -27,13 +27,14 @@ _serials = itertools.count()
 class Items:
     """Which items a batch has. ``hidden`` ones belong to one run of a per_item function, which sees no batch dim."""
 
-    __slots__ = ("count", "device", "hidden", "run", "writes", "writes_to_data")
+    __slots__ = ("count", "device", "hidden", "run", "sources", "writes", "writes_to_data")
 
     def __init__(self, count: int, device: torch.device = HOST, hidden: bool = False) -> None:
         self.count = count
         self.device = device if is_compiling() else HOST  # where new lengths are kept
         self.hidden = hidden
         self.run: Any = None  # under the compiler, what per_item keeps from one node to the next
+        self.sources: list[Any] = []  # weak references to the latest copies that stand for views (see aliasing.py)
         self.writes = 0  # stands in for the version that inference tensors lack
         self.writes_to_data = 0  # which no version counts
 

@@ -12,6 +12,7 @@ from ..ops._common import ragged
 from .checks import size_from
 from .length import Length, Size, product
 from .number import Items
+from .sizes import shape_of
 
 
 class Structure:
@@ -83,7 +84,7 @@ class Structure:
 
     def offsets(self, device: torch.device) -> Tensor:
         """Where each item starts among the rows."""
-        return self.count.offsets(device)
+        return (self.lengths[0] if len(self.lengths) == 1 else self.count).offsets(device)
 
     def line_offsets(self, levels: int, device: torch.device, repeats: int = 1) -> Tensor:
         """Where each line starts: a run of rows along the last ``levels`` ragged dims.
@@ -109,6 +110,12 @@ class Structure:
     def strides(self) -> dict[int, Size]:
         """How many rows apart two neighbours on each ragged dim are."""
         return {dim: product(self.lengths[level + 1 :]) for level, dim in enumerate(self.dims)}
+
+    def shape(self, rows: Tensor) -> tuple[Any, ...]:
+        """What ``x.shape`` gives."""
+        if type(rows) is not Tensor:
+            return shape_of(self.sizes(rows))
+        return self._remembered(("shape", rows.shape), lambda: shape_of(self.sizes(rows)))
 
     def _remembered(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._derived:
@@ -137,6 +144,8 @@ class Structure:
 
     def removed(self, dims: Collection[int]) -> "Structure":
         """Without these dims, ragged or dense."""
+        if (known := self._derived.get(("removed", *dims))) is not None:
+            return known
         if all(dim >= self.leading for dim in dims):
             return self
 

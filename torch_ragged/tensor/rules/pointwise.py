@@ -43,6 +43,7 @@ OPERATORS = [*ARITHMETIC, *(f"r{name}" for name in ARITHMETIC), *"eq ne lt le gt
 
 
 _PLAIN_NUMBERS, _PLAIN_TENSORS = (int, float, bool), (Tensor, torch.nn.Parameter)
+_PLAIN_OPTIONS = frozenset({int, float, bool, str, type(None)})
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
@@ -76,6 +77,8 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
                 return _finished(x, rows := unwrap(x), func(rows, other))
     if kwargs.get("inplace"):
         return in_place(func, *args, **kwargs)
+    if len(args) == 1 and type(x := args[0]) is RaggedTensor and _PLAIN_OPTIONS.issuperset(map(type, kwargs.values())):
+        return _finished(x, rows := unwrap(x), func(rows, **kwargs))
     if (out := kwargs.pop("out", None)) is not None:
         return write_out(func, out, pointwise(func, *args, **kwargs))
     kwargs.pop("memory_format", None)

@@ -12,18 +12,17 @@ from ..errors import Disagreement, running, unsupported
 from ..length import product
 from ..operands import Frame
 from ..registry import RULES, Function, getters, rule
-from ..sizes import shape_of
 from ..type import RaggedTensor
 from .pointwise import pointwise
 from .reductions import reduce_tensor
 
 
-@rule("size", *getters("shape"))
+@rule("size", *getters("shape"), takes_lengths=True)
 def size(func: Function, input: RaggedTensor, dim: int | None = None) -> Any:
-    sizes = input._structure.sizes(input._rows)
-    if dim is not None and not sizes:
+    shape = input._structure.shape(input._rows)
+    if dim is not None and not shape:
         raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
-    return shape_of(sizes) if dim is None else sizes[wrapped_dim(dim, len(sizes))]
+    return shape if dim is None else shape[wrapped_dim(dim, len(shape))]
 
 
 @rule("__len__")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ..batch import Batch, each_tensor, widened_by_autocast
+from ..batch import Batch, each_tensor, unwrap, widened_by_autocast, wrap_new
 from ..blocks import with_last
 from ..checks import wrapped_dims
 from ..errors import unsupported
@@ -16,6 +16,7 @@ from ..reshaping import reshaped
 from ..type import RaggedTensor
 from .pointwise import pointwise
 
+_ONE_OPERATOR: dict[str, Function] = {"sum": ops.sum, "mean": ops.mean, "amax": ops.amax, "amin": ops.amin}
 _WIDENED_BY_AUTOCAST = ("sum", "prod", "logsumexp", "vector_norm")
 
 
@@ -143,9 +144,6 @@ def reduce_tensor(name: str, input: RaggedTensor, dim: Any, keepdim: bool, optio
         return batch.results(_dense(name)(batch.rows, ()))
     if dim is None or no_dims:
         return _over_everything(name, batch, keepdim, options)
-    if type(dim) is int and batch.structure.dims == (dim,) and not keepdim and not options and name == "sum":
-        rows = ops.sum(widened_by_autocast(batch.rows), batch.offsets())  # the commonest, and most of it is this rule
-        return Batch(rows, batch.structure.removed((dim,))).result()
     dims = wrapped_dims(name, dim, batch.dim())
     if batch.structure.batch_dim in dims:
         return _over_the_batch(name, batch, dims, keepdim, options)
@@ -157,7 +155,11 @@ def reduce_tensor(name: str, input: RaggedTensor, dim: Any, keepdim: bool, optio
 
 @rule("sum mean prod nansum nanmean amax amin aminmax argmax argmin any all logsumexp count_nonzero")
 def reduce(func: Function, input: RaggedTensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    name = func.__name__.removeprefix("special_")
+    name, structure = func.__name__.removeprefix("special_"), input._structure
+    if name in _ONE_OPERATOR and type(dim) is int and structure.dims == (dim,) and not keepdim and dtype is None:
+        rows = unwrap(input)  # the commonest calls, on which the general way would be most of the time
+        if rows.is_cpu:
+            return wrap_new(_ONE_OPERATOR[name](rows, structure.offsets(rows.device)), structure.removed((dim,)))
     return reduce_tensor(name, input, dim, keepdim, {} if dtype is None else {"dtype": dtype})
 
 

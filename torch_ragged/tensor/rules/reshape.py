@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..._private import shares_memory, with_rules
-from ..aliasing import dense_view, shared_by_items, view_of
+from ..aliasing import as_view, dense_view, shared_by_items, view_of
 from ..arguments import has_numbers, leaves
-from ..batch import Batch, is_ragged, wrap
+from ..batch import Batch, is_ragged, unwrap, wrap
 from ..blocks import repeated_rows
 from ..checks import expected, known, wrapped_dim
 from ..errors import WAYS_OUT, unsupported
@@ -83,6 +83,22 @@ def _free_row_size(input: RaggedTensor, first: Size, row: list[Size]) -> list[Si
     return [free if is_free(size) else size for size in row]
 
 
+def _row_shape(input: RaggedTensor, sizes: list[Size]) -> list[int] | None:
+    """For the commonest reshape, which changes only the dims after the ragged ones: the new shape of the rows."""
+    structure, rows = input._structure, input._rows
+    leading = structure.leading
+    if type(rows) is not Tensor or len(sizes) < leading or len(structure.dims) != 1 or rows.numel() == 0:
+        return None
+    old, tail = structure.sizes(rows), sizes[leading:]
+    if any(type(size) is not int for size in tail):
+        return None
+    for own, size in zip(old[:leading], sizes, strict=False):
+        keeps = size is own or (type(size) is int and (size == own if type(own) is int else size == -1))
+        if not keeps or (size is not own and type(own) is Length and math.prod(tail) != math.prod(old[leading:])):
+            return None
+    return [*rows.shape[: 1 + leading - len(structure.special_dims)], *tail]
+
+
 @rule("view reshape", takes_lengths=True)
 def reshape(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
     sizes = given_sizes(args, kwargs)
@@ -90,6 +106,10 @@ def reshape(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
         return view_as_dtype(func, input, sizes[0])
     input, must_view = per_item_view(input, sizes), func is Tensor.view
     structure = input._structure
+    if (row := _row_shape(input, sizes)) is not None:
+        rows = unwrap(input)
+        if shares_memory(result := rows.reshape(row), rows):
+            return as_view(input, Batch(result, structure))
     if structure.batch_dim is None:
         return _reshape_items(input, sizes, None, must_view)
     count, place = structure.items.count, structure.batch_dim
@@ -169,8 +189,8 @@ def unflatten(func: Any, input: Any, dim: int, sizes: Any) -> RaggedTensor:
     if dim == structure.batch_dim:
         raise unsupported(func, "of the batch")
     if dim not in structure.dims and not has_numbers(parts):
-        grown, rows_dim = structure.inserted(dim, len(parts) - 1), structure.rows_dim(dim)
-        return view_of(input, lambda batch: Batch(batch.rows.unflatten(rows_dim, parts), grown))
+        rows = torch.unflatten(unwrap(input), structure.rows_dim(dim), parts)
+        return as_view(input, Batch(rows, structure.inserted(dim, len(parts) - 1)))
     shape, place = structure.sizes(input._rows), structure.batch_dim
     shape[dim : dim + 1] = filled([shape[dim]], parts)
     if place is not None:
