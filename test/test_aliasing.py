@@ -200,7 +200,7 @@ def test_a_hook_after_a_change_does_not_crash():
 
 
 def test_jit_trace_raises():
-    with pytest.raises(RuntimeError, match="jit.trace cannot see"):
+    with pytest.raises(RuntimeError, match=r"jit\.trace cannot see"):
         torch.jit.trace(lambda x: (x * 2).sum(1), (ones(),))
 
 
@@ -247,3 +247,100 @@ def test_threads_take_views_of_one_batch_while_others_write():
     finally:
         sys.setswitchinterval(interval)
     assert x.values().unique().tolist() == [1001]
+
+
+def scaled_by_hook(x):
+    y = Square.apply(x)
+    y.register_hook(lambda grad: grad * 5)
+    return torch.autograd.grad(y.sum(), y)[0]
+
+
+def retained_after_its_hook(x):
+    y = Square.apply(x)
+    y.retain_grad()
+    y.register_hook(lambda grad: grad * 5)
+    y.sum().backward()
+    return y.grad
+
+
+def retained_then_changed(x):
+    y = Square.apply(x)
+    y.retain_grad()
+    y.mul_(3).sum().backward()
+    return y.grad
+
+
+def as_the_input_of_backward(x):
+    y = Square.apply(x)
+    (Square.apply(y).sum() + y.sum()).backward(inputs=[y])
+    return y.grad
+
+
+def written_through_flat_data(x):
+    x = x.detach().clone()
+    tail = x[:, 1:]
+    x.view(-1, 4).data.mul_(2)
+    return tail
+
+
+def written_through_a_reshape_that_copies(x):
+    x = x.detach().clone()
+    x[..., :2].reshape(-1).zero_()
+    x.transpose(1, 2).flatten().zero_()
+    return x
+
+
+def copied_by_torch_tensor(x):
+    x = x.detach().clone()
+    first = x[:, 0]
+    x.mul_(3)
+    return x + torch.as_tensor(first, dtype=torch.float64).float()[:, None]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        scaled_by_hook,
+        retained_after_its_hook,
+        retained_then_changed,
+        as_the_input_of_backward,
+        written_through_flat_data,
+        written_through_a_reshape_that_copies,
+        copied_by_torch_tensor,
+    ],
+)
+def test_side_doors_give_what_dense_items_get(program):
+    items = [torch.randn(n, 4) for n in (4, 2, 3)]
+    found = program(nested.nested_tensor(items, requires_grad=True))
+    assert_close(list(found.unbind()), [program(item[None].requires_grad_())[0] for item in items])
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda rows: torch.einsum("nd,de->ne", rows, torch.ones(4, 4)),
+        lambda rows: rows.t().t(),
+        lambda rows: rows.repeat_interleave(2, 0),
+        lambda rows: torch.stack([rows, rows]).sum(0),
+    ],
+)
+def test_rows_that_may_have_moved_do_not_view_back(move):
+    x = nested.nested_tensor([torch.ones(n, 4) for n in (4, 2, 3)])
+    with pytest.raises(RuntimeError, match="may have moved"):
+        move(x.view(-1, 4)).reshape(3, -1, 4)
+
+
+def test_writes_that_cannot_land_raise():
+    class AddTo(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, addend, target):
+            ctx.mark_dirty(target.add_(addend))
+            return target
+
+    x = nested.nested_tensor([torch.ones(n, 3) for n in (4, 2, 3)], requires_grad=True)
+    with pytest.raises(RuntimeError, match="first tensor"):
+        AddTo.apply(x, x * 1)
+    with pytest.raises(RuntimeError, match="t_ cannot change the shape"):
+        x.detach()[:, 0].t_()
+    with pytest.raises(ValueError, match="read-only"):
+        x.detach()[:, 0].numpy()[:] = 0

@@ -286,7 +286,7 @@ def test_the_rest_raises_by_name(call, name):
 
 
 def test_unequal_sizes_do_not_combine():
-    with pytest.raises(RuntimeError, match="item 0 has . rows in one and ."):
+    with pytest.raises(RuntimeError, match=r"item 0 has . rows in one and ."):
         nested.nested_tensor(images()) + nested.nested_tensor(images()).mT
 
 

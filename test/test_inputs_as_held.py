@@ -36,6 +36,8 @@ def test_lists_of_scalar_tensors_keep_their_history():
     x = nested.as_nested_tensor([[a, 2 * b], [], [c, a, a]])
     assert_same_training(x, [torch.stack([a, 2 * b]), a.new_empty(0), torch.stack([c, a, a])], scalars)
     assert not nested.nested_tensor([[a, b], [c]]).requires_grad
+    rows = nested.as_nested_tensor([[[a, b]], [[c, a], [b, b]]])
+    assert_same_training(rows, [torch.stack([a, b])[None], torch.stack([c, a, b, b]).view(2, 2)], scalars)
 
 
 @pytest.mark.parametrize("place", [0, 1, 2])

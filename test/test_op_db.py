@@ -28,7 +28,7 @@ def is_tensor(x):
 
 
 def variants(sample, dim):
-    """Three items: the sample, and with each size that equals that of its `dim` cut by one, and the sample with other values."""
+    """Three items: the sample, the same with each size equal to that of `dim` cut by one, and one with other values."""
     leaves, tree = tree_flatten((sample.input, sample.args, sample.kwargs))
     first = next(filter(is_tensor, leaves), None)
     size = None if first is None or dim is None or first.dim() == 0 else first.shape[dim % first.dim()]

@@ -42,7 +42,7 @@ def test_take_windows(device, batch, count, knows_total):
     assert_same(ops.take_windows(values, starts, offsets, total), joined(expected, values))
 
 
-@given(batch=batches(), step=st.sampled_from([1, 1, 2, 7, -1, -3]), has_firsts=st.booleans())
+@given(batch=batches(), step=st.sampled_from([1, 1, 2, 7, -1, -3, 2**62, -(2**62)]), has_firsts=st.booleans())
 def test_take_steps(device, batch, step, has_firsts):
     values, offsets, items = batch(device)
     lengths, firsts = numbers(0, 7, len(items)), numbers(-4, 9, len(items)) if has_firsts else [0] * len(items)

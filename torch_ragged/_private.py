@@ -1,5 +1,7 @@
 """Every private name of torch that the Python code uses, each with its reason."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,6 +60,28 @@ def in_custom_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def hook_on_edge(edge: Any, hook: Callable[[Any], Any]) -> Any:
+    """As ``register_hook`` on the tensor that ``edge`` belongs to. torch asks only for a tensor with its output_nr."""
+    with torch.enable_grad():
+        stand_in = torch.empty(edge.output_nr + 1, requires_grad=True).unbind()[-1]
+    handle = stand_in.register_hook(hook)
+    edge.node._register_hook_dict(stand_in)
+    return handle
+
+
+def tensors_of_custom_forward() -> list[Tensor]:
+    """The tensors among the arguments of the custom Function whose forward is running."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "forward":
+            names, rest, _, values = inspect.getargvalues(frame)
+            arguments = [*map(values.get, names), *values.get(rest or "", ())]
+            if not arguments or not isinstance(arguments[0], torch.nn.Module):
+                return [x for x in arguments if isinstance(x, Tensor)]
+        frame = frame.f_back
+    return []
+
+
 def view_base(tensor: Tensor) -> Tensor:
     """The tensor whose history an in-place change to ``tensor`` rewrites."""
     base = tensor._base
@@ -66,12 +90,14 @@ def view_base(tensor: Tensor) -> Tensor:
 
 def shares_memory(a: Tensor, b: Tensor) -> bool:
     """Views of inference tensors have no base."""
-    return torch._C._is_alias_of(a, b) if a.is_inference() else view_base(a) is view_base(b)
+    if a.is_inference():
+        return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+    return view_base(a) is view_base(b)
 
 
 def memory_id(tensor: Tensor) -> int:
     """The same for all tensors on one storage, even an empty or a fake one."""
-    return torch._C._storage_id(tensor)
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
 
 
 def version_of(tensor: Tensor) -> int | None:

@@ -27,8 +27,15 @@ FAMILIES = ("bert", "camembert", "distilbert", "gpt2", "llama", "mistral", "qwen
 HEADS = ("ForCausalLM", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", "LMHeadModel")
 _INPUTS = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 _LABELS, _IGNORED = ("labels", "shift_labels"), -100
-_SETTINGS = ("attention_mask", "return_dict", "output_hidden_states", "num_items_in_batch", "is_causal", "ragged_rows")
-_SETTINGS += ("use_cache",)
+_SETTINGS = (
+    "attention_mask",
+    "return_dict",
+    "output_hidden_states",
+    "num_items_in_batch",
+    "is_causal",
+    "ragged_rows",
+    "use_cache",
+)
 # Generation passes one of these, and gets the ordinary path.
 _OF_GENERATION = ("cache", "past_key_values", "use_cache", "logits_to_keep")
 

@@ -34,8 +34,8 @@ struct Pairs {
   // A GPU checks sizes while it already uses them, so the place is kept inside the tensor.
   RAGGED_INLINE int64_t place(int64_t item, int64_t head, int64_t query, int64_t key) const {
     if (in_blocks()) key += blocks[item] + query * keys.length(item);
-    return item * strides[0] + head * strides[1] + lesser(query, sizes[2] - 1) * strides[2] +
-           lesser(key, sizes[3] - 1) * strides[3];
+    return item * strides[0] + head * strides[1] + greater(lesser(query, sizes[2] - 1), int64_t{0}) * strides[2] +
+           greater(lesser(key, sizes[3] - 1), int64_t{0}) * strides[3];
   }
 };
 

@@ -105,7 +105,7 @@ Tensor steps_with_history(const Tensor& values, const Tensor& offsets, const Ten
 Tensor shift_items(const Tensor& values, const Tensor& offsets, const Tensor& new_offsets, SymInt shift,
                    const Scalar& value, MaybeSize total) {
   check_plain("shift_items", "values", values, 1);
-  const Fill fill("pad_items", "value", value, values.scalar_type());
+  const Fill fill("shift_items", "value", value, values.scalar_type());
   return copy_runs("shift_items", values, offsets, new_offsets, total,
                    {.first = -greater(shift.expect_int(), -INT64_MAX)}, fill);
 }

@@ -42,10 +42,10 @@ struct TakeBlocksPlan : Blocks {
     for (int64_t d = 0; d < dims; ++d) {
       const int64_t steps = size(item, d) - 1, stride = strides[item * dims + d];
       if (steps <= 0) continue;
-      if (stride > values.count / steps || stride < -values.count / steps) return false;
+      if (stride > (values.count - 1 - highest) / steps || stride < -lowest / steps) return false;
       (stride < 0 ? lowest : highest) += steps * stride;
     }
-    return lowest >= 0 && highest < values.count;
+    return true;
   }
 
   RAGGED_INLINE bool valid(int64_t item) const {

@@ -34,8 +34,11 @@ struct StridePlan : BetweenBatches {
       const int64_t row = (position - start) / step;
       return row * step == position - start && within(row, length) ? items.from(item, row).first(1) : filler(1);
     }
-    const int64_t row =
-        inverse ? (position - start) * step : static_cast<int64_t>(start + static_cast<uint64_t>(position) * step);
+    constexpr int64_t kSmall = int64_t{1} << 30;  // below it, the product cannot overflow, which spares a division
+    const bool is_large = position > kSmall || step > kSmall || step < -kSmall;
+    if (!inverse && is_large && position > 0 && (step > 2 * kFar / position || step < -2 * kFar / position))
+      return filler(1);
+    const int64_t row = inverse ? (position - start) * step : start + position * step;
     if (!within(row, length)) return filler(step != 1 ? 1 : row < 0 ? -row : kRest);
     Run run = items.from(item, row);
     run.rows = step == 1 ? length - row : step == -1 ? row + 1 : (step > 0 ? length - 1 - row : -row) / step + 1;

@@ -40,7 +40,7 @@ class LanguageModel(nn.Module):
         self.head = nn.Linear(WIDTH, WORDS)
 
     def forward(self, ids: Tensor) -> Tensor:
-        x = self.words(ids) + self.places(torch.arange(ids.shape[1]))
+        x = self.words(ids) + self.places(ids.positions())
         return self.head(self.layers(x, is_causal=True))
 
 

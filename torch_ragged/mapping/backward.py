@@ -17,7 +17,7 @@ from .looping import split_into_items
 
 
 def serve_backward(x: RaggedTensor, run: Any) -> None:
-    """A mode does not see ``Function.apply``. We learn of it from its output ``x``, and have its backward run inside."""
+    """A mode does not see ``Function.apply``. Its output ``x`` tells us of it, and its backward then runs inside."""
     if _C.is_following(x) or run.items is None:
         return
     with as_plain_tensors():

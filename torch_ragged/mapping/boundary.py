@@ -31,8 +31,8 @@ def as_batches(arguments: Sequence[Any]) -> tuple[list[Any], int]:
     for place, count in enumerate(counts):
         if not expected(count == counts[0]):
             raise ValueError(
-                f"per_item: tensor 0 among the arguments has {counts[0]} items, but tensor {place} has {count}. Each is "
-                "split on dim 0, so close over a tensor that all items share."
+                f"per_item: tensor 0 among the arguments has {counts[0]} items, but tensor {place} has {count}. "
+                "Each is split on dim 0, so close over a tensor that all items share."
             )
     return batches, counts[0]
 

@@ -117,7 +117,7 @@ class _Call:
                 values, what, line = group.numbers, "a write to a tensor that the items share", _line_of(write)
             may_be_an_error = False
         except Disagreement as split:
-            values, what, line, may_be_an_error = split.values, split.what, split.line, False
+            values, what, line, may_be_an_error = list(split.values), split.what, split.line, False
         except (Refused, torch.OutOfMemoryError):
             raise
         except (*CALL_ERRORS, ItemFailed) as error:
@@ -173,7 +173,7 @@ class _Call:
                 [boundary.hidden(x, inward) if isinstance(x, Batch | Number) else x for x in xs]
                 for xs in (group.arguments, group.draws)
             )
-            tensors = [x._rows if is_ragged(x) else x for x in arguments if isinstance(x, Tensor)]
+            tensors = [vars(x).get("_rows", x) for x in arguments if isinstance(x, Tensor)]
             run.arguments = {memory_id(x) for x in tensors if has_memory(x)}
             by_identity = {id(given): own for given, own in zip(self.given, arguments, strict=True)}
             for given in self.given if run.items is not None and run.is_whole_batch else ():

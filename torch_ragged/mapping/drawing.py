@@ -20,7 +20,8 @@ _FROM_SIZES = set(functions_named("rand randn randint"))
 REPLAYED = _FROM_SIZES | set(
     functions_named(
         "randperm rand_like randn_like randint_like bernoulli binomial multinomial normal poisson gumbel_softmax "
-        "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_ _standard_gamma _sample_dirichlet"
+        "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_ "
+        "_standard_gamma _sample_dirichlet"
     )
 )
 _DROPOUTS = set(
@@ -42,7 +43,7 @@ def draws_for_each_item(func: Function, args: Args, kwargs: Kwargs) -> bool:
     if func in _DROPOUTS:
         return bool(kwargs.get("training", kwargs.get("train", args[-1] if len(args) > 2 else False)))
     if func is _ATTENTION[0]:
-        return kwargs.get("dropout_p", args[4] if len(args) > 4 else 0) > 0
+        return bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))
     if func is _ATTENTION[1]:
         return args[10] > 0 and kwargs.get("training", True)
     if func not in REPLAYED and func not in _INITIALISERS:  # a recurrent layer

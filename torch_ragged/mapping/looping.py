@@ -3,7 +3,7 @@
 import collections
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -37,8 +37,8 @@ _SAFE_TO_MAP = {
     *[x for space in (torch.linalg, torch.fft, torch.special) for x in vars(space).values() if inspect.isbuiltin(x)],
     *functions_named(
         "adaptive_avg_pool2d affine_grid bilinear block_diag cartesian_prod cdist cholesky column_stack conv1d conv2d "
-        "conv3d conv_transpose1d conv_transpose2d conv_transpose3d cosine_similarity cross det diag diag_embed diagflat "
-        "diagonal dist dot dstack fliplr flipud fold gather grid_sample group_norm hstack index_select inner "
+        "conv3d conv_transpose1d conv_transpose2d conv_transpose3d cosine_similarity cross det diag diag_embed "
+        "diagflat diagonal dist dot dstack fliplr flipud fold gather grid_sample group_norm hstack index_select inner "
         "interpolate inverse kron kthvalue layer_norm linear logdet matmul matrix_exp matrix_power median meshgrid mm "
         "mode nanmedian normalize outer pad pairwise_distance pinverse pixel_shuffle pixel_unshuffle renorm rot90 "
         "scatter scatter_add searchsorted slogdet take take_along_dim tensordot trace unfold vander vdot vstack"
@@ -130,7 +130,7 @@ class Loop:
         func, name = self.func, name_of(self.func)
         if func in _NEED_OWN_TENSOR:
             split_into_items(self.items, name)
-        written = written_by(func, self.args, self.kwargs)
+        written: list[Any] = written_by(func, self.args, self.kwargs)
         for x in written:
             rows_to_write(x)
         columns = [x.tolist() if isinstance(x, Number) else unbound(Batch.of(x)) for x in self.varying]
@@ -179,7 +179,9 @@ class Loop:
                 stacked = _mapped_over(self.func, self.args, self.kwargs, stacks)
             if stacked is NotImplemented and len(others) > 1:
                 announce()
-            each = [] if stacked is NotImplemented else list(zip(*map(Tensor.unbind, leaves(stacked)), strict=True))
+            each: list[Any] = (
+                [] if stacked is NotImplemented else list(zip(*map(Tensor.unbind, leaves(stacked)), strict=True))
+            )
             for place, item in enumerate(others):
                 own = iter(each[place] if each else ())
                 results[item] = mapped(lambda _, own=own: next(own), stacked) if each else self._one(columns, item)  # type: ignore[misc]
@@ -247,7 +249,7 @@ class Loop:
             Length.of_sizes(self.items, torch.tensor(sizes[d], device="cpu")) if x is None else x
             for d, x in zip(dims, lengths, strict=True)
         ]
-        return Batch(rows, Structure(self.items, tuple(lengths), tuple(dims), None))
+        return Batch(rows, Structure(self.items, cast(tuple[Length, ...], tuple(lengths)), tuple(dims), None))
 
 
 _VALUES = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout)

@@ -54,7 +54,8 @@ def _as_batch(part: Any, count: int, model: Batch) -> Any:
 
 def _cannot_join(first: Outcome, second: Outcome, what: str) -> ValueError:
     return ValueError(
-        f"per_item: the results of items {first.numbers[0]} and {second.numbers[0]} cannot be joined. They differ in {what}."
+        f"per_item: the results of items {first.numbers[0]} and {second.numbers[0]} cannot be joined. "
+        f"They differ in {what}."
     )
 
 

@@ -40,7 +40,7 @@ class SharedTensors:
         ):
             return result
         if is_compiling():
-            return self._own_copy(result) if func in BUFFERS else result
+            return self._own_copy(result) if func in BUFFERS and isinstance(result, Tensor) else result
         known = [memory_id(x) for x in given if type(x) in (Tensor, torch.nn.Parameter, DenseView) and has_memory(x)]
         new = [x for x in leaves(result) if type(x) is Tensor and has_memory(x) and memory_id(x) not in known]
         if not new:

@@ -22,8 +22,8 @@ def per_item(function: Any, *, loop: bool = True) -> Any:
     Each tensor among the arguments is split on dim 0, and the results are joined there. The function sees a dense batch
     of one, whose sizes are each item's own, and its Python code runs once for all items.
 
-    Where a call has no rule, it runs item by item. Where Python needs one value and the items disagree, the batch splits
-    and the function runs again for each group. Either gives a warning once, or with ``loop=False`` an error.
+    Where a call has no rule, it runs item by item. Where Python needs one value and the items disagree, the batch
+    splits and the function runs again for each group. Either gives a warning once, or with ``loop=False`` an error.
     """
     if not callable(function):
         raise TypeError(f"per_item: function must be a module or a function, but is a {type(function).__name__}.")

@@ -6,7 +6,7 @@ from ._common import Number, fake, new_size, ragged
 
 
 def take_windows(values: Tensor, starts: Tensor, offsets: Tensor, total_length: int | None = None) -> Tensor:
-    """Item i is the rows from ``starts[i]`` on, as many as ``offsets`` says. Windows may overlap."""
+    """Item i is the rows from ``starts[i]`` on, as many as ``offsets`` says. Rows that do not exist are 0."""
     return ragged().take_windows(values, starts, offsets, total_length)
 
 

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from .._extension import _C
-from .._private import backward_pass_id, in_custom_forward, is_compiling, keeping_version, shares_memory, version_of
+from .._private import (
+    backward_pass_id,
+    in_custom_forward,
+    is_compiling,
+    keeping_version,
+    shares_memory,
+    tensors_of_custom_forward,
+    version_of,
+)
 from .batch import Batch, unwrap, wrap
 from .checks import require_all
 from .errors import Interruption
@@ -23,7 +31,7 @@ _MOST_SOURCES = 16  # that a write refreshes at once. Any other waits until it i
 
 
 class Source:
-    """Says that ``copy`` is ``take(origin)``. A read of the copy or of a view of it refreshes it, and a write goes back."""
+    """Says that ``copy`` is ``take(origin)``. A read of it or of its views refreshes it, and a write goes back."""
 
     def __init__(self, origin: RaggedTensor, take: Take, copy: Tensor) -> None:
         self.origin, self.take, self.copy = origin, take, copy
@@ -53,8 +61,8 @@ class Source:
         )
         if too_late and not origin.rows.is_inference():
             raise RuntimeError(
-                "A slice of a ragged dim went to a custom Function or a checkpoint, but the tensor that it was cut from "
-                "has been modified by an inplace operation. Slice it after the change, or clone the slice."
+                "A slice of a ragged dim went to a custom Function or a checkpoint, but the tensor that it was cut "
+                "from has been modified by an inplace operation. Slice it after the change, or clone the slice."
             )
         tracks = self.tracks and not (self.copy.is_leaf and self.copy.requires_grad)
         with torch.inference_mode(self.copy.is_inference()), torch.set_grad_enabled(tracks):
@@ -86,8 +94,8 @@ class Source:
 class OfData:
     """The source of ``origin.data``, whose writes leave the version of ``origin`` as it is."""
 
-    def __init__(self, origin: RaggedTensor) -> None:
-        self.origin = origin
+    def __init__(self, origin: Wrapper, items: Items) -> None:
+        self.origin, self.items = origin, items
 
     def is_fresh(self) -> bool:
         return self.origin._source is None or self.origin._source.is_fresh()
@@ -96,7 +104,7 @@ class OfData:
         unwrap(self.origin)
 
     def write_back(self) -> None:
-        self.origin._structure.items.writes_to_data += 1
+        self.items.writes_to_data += 1
         note_write(self.origin)
 
     def leads_to_graph_input(self) -> bool:
@@ -182,9 +190,22 @@ def rows_to_write(x: Wrapper) -> Tensor:
             raise RuntimeError(
                 "A custom Function cannot change a slice of a ragged dim in place. Clone the slice first."
             )
+    if in_custom_forward() and not is_compiling():
+        _require_first_argument(x)
     rows = unwrap(x)
     rows.grad_fn  # noqa: B018  (a view whose base has since gained a history would pass for a leaf)
     return rows
+
+
+def _require_first_argument(x: Wrapper) -> None:
+    """When a Function changes a view, such as a wrapper, autograd takes it for the first of the tensors."""
+    tensors = tensors_of_custom_forward()
+    is_later = any(x is other for other in tensors[1:]) and x is not tensors[0]
+    if is_later and (x.is_floating_point() or x.is_complex()) and any(other.requires_grad for other in tensors):
+        raise RuntimeError(
+            "A custom Function can change a RaggedTensor in place only if it is the first tensor among the arguments. "
+            "Reorder them, or pass x.values()."
+        )
 
 
 def note_write(x: Wrapper) -> Any:
@@ -224,7 +245,7 @@ def view_of_rows(x: RaggedTensor, view: Tensor) -> Tensor:
     return dense_view(view, x._source, Folded() if is_traced else None)
 
 
-def as_view(x: RaggedTensor, result: Batch, source: Any = None) -> Any:
+def as_view(x: Wrapper, result: Batch, source: Any = None) -> Any:
     """Wraps rows that are a view of those of ``x``, or of the copy in ``source``."""
     source = source or x._source
     view = wrap(result.rows, result.structure)

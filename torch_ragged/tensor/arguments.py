@@ -54,7 +54,7 @@ def mapped(convert: Callable[[Any], Any], value: Any) -> Any:
 def has_numbers(value: Any) -> bool:
     """Most calls pass here, so the commonest arguments are told apart first."""
     if isinstance(value, list | tuple):
-        for part in value:  # noqa: SIM110
+        for part in value:
             if type(part) not in _NO_NUMBERS and not isinstance(part, Tensor) and has_numbers(part):
                 return True
         return False

@@ -90,7 +90,7 @@ def coordinates(structure: Structure, dim: int, like: Tensor) -> Tensor:
 
 def per_row(size: Size, structure: Structure, like: Tensor) -> Tensor | int:
     """For each row, its item's ``size``."""
-    if type(size) is not Length:
+    if not isinstance(size, Length):
         return size
     each = size.on(like.device)
     return ops.spread(each, structure.offsets(like.device), structure.total) if structure.dims else each

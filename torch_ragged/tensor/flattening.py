@@ -64,7 +64,7 @@ def flatten(x: Any) -> tuple[list[str], Layout]:
 
 
 @step("unflatten")
-def unflatten(inner: dict[str, Tensor], layout: Layout, shape: Any) -> Wrapper:
+def unflatten(inner: dict[str, Tensor], layout: Layout, shape: Any) -> Tensor:
     rows, (dims, batch_dim, is_copy) = inner["_data"], layout
     if is_fake(rows):
         from . import dynamo_patch

@@ -40,7 +40,8 @@ def rows_of_gradient(gradient: Any, structure: Any) -> Tensor:
         return _C.unwrap(gradient) if type(gradient) is DenseView else gradient
     if is_ragged(gradient) and sorted(gradient._structure.dims) != sorted(structure.dims) and not structure.hidden:
         raise RuntimeError(
-            f"The gradient of a RaggedTensor must be ragged on dims {structure.dims}, but is on {gradient._structure.dims}."
+            f"The gradient of a RaggedTensor must be ragged on dims {structure.dims}, "
+            f"but is on {gradient._structure.dims}."
         )
     with running_for(structure.items):
         if not is_ragged(gradient):
@@ -74,7 +75,10 @@ def as_tangent(x: Wrapper) -> Wrapper:
 def below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if any(type(x) is DenseView and x._source is not None for x in written_by(func, args, kwargs)):
         raise unsupported(func, "in place, on a slice of a ragged dim and past __torch_function__,")
-    first = args[0] if args else None
+    first: Any = args[0] if args else None
+    for view in leaves((args, kwargs)):
+        if type(view) is DenseView and view._source is not None and not is_fake(view._rows):
+            view._source.refresh()  # torch.tensor(view) comes here directly
     args, kwargs = mapped(lambda x: x._rows.detach() if type(x) is DenseView else x, (args, kwargs))
     if not any(map(is_ragged, args)):
         if any(map(is_ragged, leaves((args, kwargs)))):

@@ -94,8 +94,8 @@ def indexed(batch: Batch, dim: int, key: Any) -> Batch:
     first, count, step = span_of(key, size)
     if count is size:
         return batch
-    count = count if type(count) is Length else Length.repeated(structure.items, count)
-    return sliced(batch.widened(dim), dim, first, count, step)
+    length = count if isinstance(count, Length) else Length.repeated(structure.items, count)
+    return sliced(batch.widened(dim), dim, first, length, step)
 
 
 def masked(batch: Batch, dim: int, mask: Any) -> Batch:

@@ -1,7 +1,7 @@
 """Each item's size on a ragged dim, with its offsets, its total and its padded size."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ class Factors(NamedTuple):
     serials: tuple[int, ...]
 
 
-class Real(Number, torch.SymFloat):  # type: ignore[misc]
+class Real(Number, torch.SymFloat):  # type: ignore[misc, override]
     """A float for each item."""
 
     @property  # type: ignore[misc]
@@ -31,8 +31,18 @@ class Real(Number, torch.SymFloat):  # type: ignore[misc]
         return (Real if each.is_floating_point() else Length)(self.items, each, samples)
 
 
-class Length(Number, torch.SymInt):  # type: ignore[misc]
+class Length(Number, torch.SymInt):  # type: ignore[misc, override]
     """An int for each item. ``x.size(dim)`` gives the very object that the structure of ``x`` holds."""
+
+    if TYPE_CHECKING:  # Arithmetic makes these. The checker would take those of SymInt.
+
+        def __add__(self, other: Any) -> Any: ...
+        def __radd__(self, other: Any) -> Any: ...
+        def __sub__(self, other: Any) -> Any: ...
+        def __mul__(self, other: Any) -> Any: ...
+        def __rmul__(self, other: Any) -> Any: ...
+        def __floordiv__(self, other: Any) -> Any: ...
+        def __rfloordiv__(self, other: Any) -> Any: ...
 
     _padded: Any = None
     _total: Any = None
@@ -214,7 +224,8 @@ Size = Length | int
 
 def factors_of(sizes: Iterable[Size]) -> Factors:
     """Of the product of ``sizes``."""
-    constant, serials = 1, []
+    constant = 1
+    serials: list[int] = []
     for size in sizes:
         constant = constant * (size.factors.constant if type(size) is Length else size)
         serials += size.factors.serials if type(size) is Length else ()

@@ -92,7 +92,7 @@ class Number(Arithmetic):
         return self.cached(("each", device), lambda: self.each.to(device, non_blocking=device.type == "cuda"))
 
     def on_host(self) -> Tensor:
-        """The first call costs a GPU a sync, if the numbers were made there. The compiler leaves them where they are."""
+        """The first call costs a GPU a sync, if the numbers were made there. The compiler leaves them there."""
         if not is_compiling():
             self._each = self.on(HOST)
         return self.each
@@ -243,7 +243,7 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 
 def on_sizes(name: str, *sizes: Any) -> Any:
     """The operation on plain or symbolic numbers."""
-    special = {"sym_max": larger, "sym_min": smaller, "sym_float": torch.sym_float}
+    special: dict[str, Any] = {"sym_max": larger, "sym_min": smaller, "sym_float": torch.sym_float}
     return (special.get(name) or BINARY.get(name) or UNARY[name])(*sizes)
 
 

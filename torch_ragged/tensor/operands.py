@@ -140,7 +140,7 @@ def _is_single(length: Length) -> bool:
 
 def _is_wide(operands: list[Any], dim: int) -> bool:
     """Whether one of them has a padded size other than 1 on ``dim``, counted from the end."""
-    shapes = [x.sizes() if type(x) is Batch else x.shape for x in operands if isinstance(x, Tensor | Batch)]
+    shapes = [x.sizes() if isinstance(x, Batch) else x.shape for x in operands if isinstance(x, Tensor | Batch)]
     return any(len(shape) >= -dim and type(shape[dim]) is not Length and known(shape[dim] != 1) for shape in shapes)
 
 
@@ -162,7 +162,7 @@ def common_structure(structures: list[Structure]) -> Structure:
 
 
 def unexpanded(dense: Tensor, dims: list[int]) -> Tensor:
-    """With size 1 on those of ``dims`` where ``expand`` has repeated it, so that its gradient is never a padded batch."""
+    """With size 1 on those of ``dims`` where ``expand`` has repeated it, so that its gradient is never padded."""
     if is_compiling() or dense.grad_fn is None or dense.grad_fn.name() != "ExpandBackward0" or has_hooks(dense):
         return dense
     base = view_base(dense)

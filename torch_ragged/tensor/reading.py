@@ -96,7 +96,12 @@ def _rows_alike(lists: list[Any]) -> bool:
     """Whether lists differ in their lengths alone, going by their first rows."""
     if not isinstance(_first_leaf(lists), list | tuple):
         return True
-    return len(set(map(np.shape, map(operator.itemgetter(0), filter(None, lists))))) == 1
+    return len(set(map(_shape_of_row, map(operator.itemgetter(0), filter(None, lists))))) == 1
+
+
+def _shape_of_row(row: Any) -> tuple[int, ...]:
+    """NumPy would try to convert the tensors in a list."""
+    return (len(row), *_shape_of_row(row[0])) if isinstance(row, list | tuple) and row else tuple(np.shape(row))
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -146,9 +151,9 @@ def read_items(given: Iterable[Any], dtype: torch.dtype | None, device: Device, 
         batch = _from_tensors(items, dims, device)
     elif kinds <= {list, tuple} and (dims == (1,) or (dims is None and _rows_alike(items))):
         batch = _from_lists(items, dtype)
-    elif kinds == {np.ndarray} and _alike(items) and len(dims := dims or _varying_dims(items)) == 1:
-        joined = torch.from_numpy(np.concatenate(items, dims[0] - 1))  # takes any strides and byte order
-        batch = _with_sizes(joined.movedim(dims[0] - 1, 0), _sizes_on(items, dims), dims)
+    elif kinds == {np.ndarray} and _alike(items) and len(ragged := dims or _varying_dims(items)) == 1:
+        joined = torch.from_numpy(np.concatenate(items, ragged[0] - 1))  # takes any strides and byte order
+        batch = _with_sizes(joined.movedim(ragged[0] - 1, 0), _sizes_on(items, ragged), ragged)
     else:
         batch = _from_mixed(items, dtype, dims, device)
     return batch if dtype is None and device is None else batch.with_rows(batch.rows.to(device=device, dtype=dtype))

@@ -121,7 +121,7 @@ def _as_line(item: Batch, runs: list[int], lead: int, trail: int) -> Any:
     return reordered(Batch(rows, structure), sorted(structure.dims)).rows
 
 
-def _from_line(rows: Any, target: Structure, runs: list[int], dense: list[int]) -> Batch:
+def _from_line(rows: Any, target: Structure, runs: list[int], dense: list[Any]) -> Batch:
     _, lead, trail = rows.shape
     structure, inner = _spread_out(target, runs, lead, trail)
     between = math.prod(inner)

@@ -19,10 +19,10 @@ class _InShape(Length):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.length, name)
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: Any) -> Any:
         return self.length.padded == other
 
-    def __ne__(self, other: Any) -> bool:
+    def __ne__(self, other: Any) -> Any:
         return self.length.padded != other
 
     def one(self, what: str = "a length as a plain number") -> Any:

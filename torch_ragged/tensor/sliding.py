@@ -1,7 +1,7 @@
 """Slides a window over each item, with torch's dense kernels. No window sees two items."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -74,7 +74,7 @@ def tap_places(source: Structure, target: Structure, windows: Sequence[Window], 
         shape = [window.size if d == level else 1 for d in range(len(windows))]
         taps = (torch.arange(window.size, device=like.device) * window.dilation - window.left).view(shape)
         first, length = (
-            x.view(x.shape[0], *[1] * len(windows))
+            cast(Tensor, x)[(slice(None), *[None] * len(windows))]
             for x in (coordinates(target, dim, like), per_row(source.length(dim), target, like))
         )
         at = first * window.stride + taps
@@ -99,6 +99,7 @@ def _side_by_side(batch: Batch, target: Structure, window: Window, fill: Any, ke
     slots = torch.cat([starts * stride, starts.new_full((1,), total)])
     line = ops.shift_items(rows, batch.offsets(), slots, window.left, fill, total)
     results = []
+    assert kernels.dense is not None
     for result in listed(kernels.dense(line[None].permute(2, 3, 0, 1))):  # channels last, so that nothing is transposed
         result = result[:, :, 0].permute(2, 0, 1)
         slots = torch.cat([starts, starts.new_full((1,), result.shape[0])])

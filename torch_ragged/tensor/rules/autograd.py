@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ..._extension import _C
-from ..._private import as_plain_tensors, is_compiling, view_base, with_rules
+from ..._private import as_plain_tensors, hook_on_edge, is_compiling, view_base, with_rules
 from ..aliasing import OfData, as_view
 from ..batch import Batch, is_ragged, unwrap, wrap
 from ..checks import listed
@@ -75,7 +75,7 @@ def set_requires_grad(func: Function, input: RaggedTensor, requires_grad: bool =
 def detach(func: Function, input: RaggedTensor) -> RaggedTensor:
     if input._structure.items.are_stale:  # so that a module which holds one can still be moved or saved
         return wrap(func(input._rows), input._structure)
-    source = None if func.__name__ == "detach" or is_compiling() else OfData(input)
+    source = None if func.__name__ == "detach" or is_compiling() else OfData(input, input._structure.items)
     return as_view(input, Batch(func(unwrap(input)), input._structure), source)
 
 
@@ -109,26 +109,30 @@ def set_grad(func: Function, input: RaggedTensor, grad: Tensor | None) -> None:
 @rule("", *getters("grad"))
 def get_grad(func: Function, input: RaggedTensor) -> Tensor | None:
     rows = input._rows
-    grad = vars(input).get("_retained", [None])[0] if not rows.is_leaf and not rows.retains_grad else rows.grad
+    is_kept = "_retained" in vars(input) and _edge_taken_over(input) is not None
+    grad = vars(input)["_retained"][0] if is_kept else rows.grad
     return None if grad is None else wrap(grad, input._structure)
 
 
 @rule("retain_grad")
 def retain_grad(func: Function, input: RaggedTensor) -> None:
-    if _edge_taken_over(input) is None:
-        return unwrap(input).retain_grad()
-    if "_retained" not in vars(input):
+    unwrap(input).retain_grad()
+    if (edge := _edge_taken_over(input)) is not None and "_retained" not in vars(input):
         kept: list[Any] = vars(input).setdefault("_retained", [None])
+        slot, structure = edge.output_nr, input._structure
 
-        def keep(grad: Tensor) -> None:
-            kept[0] = grad.clone() if kept[0] is None else kept[0] + grad
+        def keep(grads: Any) -> None:
+            if grads[slot] is not None:
+                with as_plain_tensors():
+                    grad = rows_of_gradient(grads[slot], structure)
+                kept[0] = grad.clone() if kept[0] is None else kept[0] + grad
 
-        _hook_rows(input, keep)
+        edge.node.register_prehook(keep)  # it runs after the tensor's hooks
 
 
 @rule("", *getters("retains_grad"))
 def retains_grad(func: Function, input: RaggedTensor) -> bool:
-    return input._rows.retains_grad or "_retained" in vars(input)
+    return input._rows.retains_grad
 
 
 def _hook_rows(input: RaggedTensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
@@ -136,14 +140,13 @@ def _hook_rows(input: RaggedTensor, hook: Callable[[Tensor], Tensor | None]) -> 
     if (edge := _edge_taken_over(input)) is None:
         rows.grad_fn  # noqa: B018  (torch crashes if a view gets a hook while its node is out of date)
         return rows.register_hook(hook)
-    slot = edge.output_nr
 
-    def before_node(grads: Any) -> Any:
+    def on_wrapper(grad: Tensor | None) -> Tensor | None:
         with as_plain_tensors():
-            result = None if grads[slot] is None else hook(rows_of_gradient(grads[slot], structure))
-            return None if result is None else (*grads[:slot], wrap(result, structure), *grads[slot + 1 :])
+            result = None if grad is None else hook(rows_of_gradient(grad, structure))
+            return None if result is None else wrap(result, structure)
 
-    return edge.node.register_prehook(before_node)
+    return hook_on_edge(edge, on_wrapper)
 
 
 @rule("register_hook")
@@ -175,10 +178,14 @@ def backward(func: Function, *args: Any, inputs: Any = None, **options: Any) -> 
     seeds = [
         _seed(*pair) for pair in zip(outputs, [None] * len(outputs) if seeds is None else listed(seeds), strict=True)
     ]
-    targets = None if inputs is None else [_rows(x) for x in listed(inputs)]
+    if inputs is not None:
+        taken_over = list(filter(_edge_taken_over, listed(inputs)))
+        for x in taken_over:
+            retain_grad(func, x)
+        options["inputs"] = [*map(_rows, listed(inputs)), *map(_edge_taken_over, taken_over)]
     outputs = [_rows(y) for y in outputs]
     with with_rules():
-        torch.autograd.backward(outputs, seeds, *rest, inputs=targets, **options)
+        torch.autograd.backward(outputs, seeds, *rest, **options)
 
 
 @rule("", torch.autograd.grad)

@@ -22,7 +22,7 @@ def structure_for(name: str, items: Items, sizes: list[Size]) -> tuple[Structure
     """That of one item with these sizes, and the shape of its rows."""
     lengths = {d: size.as_size(name) for d, size in enumerate(sizes) if type(size) is Length}
     structure = Structure(items, tuple(lengths.values()), tuple(lengths), None)
-    return structure, [structure.total, *[size for size in sizes if type(size) is not Length]]
+    return structure, [structure.total, *[size for size in sizes if not isinstance(size, Length)]]
 
 
 def _leaf(rows: Tensor, structure: Structure, requires_grad: bool) -> RaggedTensor:

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ..._extension import _C
 from ..._private import as_plain_tensors, is_fake, shares_memory
-from ..aliasing import as_view, dense_view, note_write, rows_to_write
+from ..aliasing import OfData, as_view, dense_view, note_write, rows_to_write
 from ..arguments import Args, Kwargs, has_numbers, leaves, mapped, with_plain_numbers, written_by
 from ..batch import is_ragged, unwrap, wrap
 from ..checks import known, listed
 from ..dispatch import dispatch
-from ..errors import name_of
+from ..errors import Refused, name_of
 from ..length import Length
 from ..number import Number
 from ..registry import Function, functions_named, getters, step
@@ -31,6 +31,11 @@ _MOVE_ROWS = {
     *getters("T H mT mH"),
 }
 _MOVE_ROWS_ON_DIM_0 = set(functions_named("flip roll sort argsort topk gather"))
+# The wrapper's own sizes could not follow these.
+_RESHAPE_IN_PLACE = {
+    *functions_named("t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ resize_ resize_as_ as_strided_"),
+    Tensor.data.__set__,  # type: ignore[attr-defined]
+}
 _OF_THE_WRAPPER = {*getters("requires_grad shape dtype device"), Tensor.size, Tensor.dim, Tensor.stride}
 
 
@@ -53,6 +58,29 @@ def _item_sizes(func: Function, rows: Tensor, count: Length, args: Args, kwargs:
         count.require(count.each == 1, f"{func.__name__} to {tuple(sizes)} may mean the {first} rows or the items")
         return None
     return rest
+
+
+def _as_batch_again(func: Function, view: DenseView, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """None if this reshape is not meant to give a batch."""
+    rows, folded = view._rows, view._structure
+    if folded.count is not None and (sizes := _item_sizes(func, rows, folded.count, args, kwargs)) is not None:
+        batch = viewed_back(rows.view_as(rows), folded.count, sizes)
+        return as_view(view, batch) if shares_memory(batch.rows, rows) else batch.result()
+    if folded.moved is not None and rows.dim() > 0 and _item_sizes(func, rows, folded.moved, args, kwargs) is not None:
+        raise Refused(
+            f"{func.__name__}: this tensor holds the flattened rows of a batch, but an earlier call may have moved "
+            "them, so they cannot be told apart by item. If they are still in order, use x.with_values(rows)."
+        )
+    return None
+
+
+def _moved(views: list[DenseView], result: Tensor) -> Length | None:
+    """The rows that each item had, if ``result`` may still hold them all, in an order that we do not know."""
+    for view in views:
+        count = view._structure.moved if view._structure.count is None else view._structure.count
+        if count is not None and known(count.total > 1) and any(known(n % count.total == 0) for n in result.shape):
+            return count
+    return None
 
 
 def _count_after(func: Function, view: DenseView, args: Args, kwargs: Kwargs, result: Tensor) -> Length | None:
@@ -81,22 +109,28 @@ def on_dense_views(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if func == Tensor.grad_fn.__get__ and not _C.is_following(args[0]):  # type: ignore[union-attr]
         with as_plain_tensors():
             return func(*args)
+    if func in _RESHAPE_IN_PLACE and type(args[0]) is DenseView:
+        raise Refused(
+            f"{name_of(func)} cannot change the shape or memory of a tensor that is tied to a RaggedTensor, as "
+            "x[:, 0] and x.view(-1, D) are. Use the form that returns a new tensor."
+        )
     views = [x for x in leaves((args, kwargs)) if type(x) is DenseView]
     written = [x for x in written_by(func, args, kwargs) if type(x) is DenseView]
     with as_plain_tensors():
         for view in written:
             rows_to_write(view)
         plain_args, plain_kwargs = mapped(lambda x: unwrap(x) if type(x) is DenseView else x, (args, kwargs))
-        if func in _RESHAPES and args[0] is views[0] and (count := views[0]._structure.count) is not None:
-            if (sizes := _item_sizes(func, plain_args[0], count, args[1:], kwargs)) is not None:
-                batch = viewed_back(plain_args[0].view_as(plain_args[0]), count, sizes)
-                return as_view(views[0], batch) if shares_memory(batch.rows, plain_args[0]) else batch.result()
+        is_reshape = func in _RESHAPES and args[0] is views[0]
+        if is_reshape and (batch := _as_batch_again(func, views[0], args[1:], kwargs)) is not None:
+            return batch
     result = func(*plain_args, **plain_kwargs)
     with as_plain_tensors():
         for view in written:
             note_write(view)
         if name_of(func) in ("requires_grad_", "requires_grad", "detach_"):
             _C.follow_rows(views[0])
+        if func in (Tensor.numpy, Tensor.__array__) and views[0]._source is not None and not result.flags.owndata:
+            result.flags.writeable = False  # a write could not reach the batch
         if func in (Tensor.__reduce_ex__, Tensor.tolist, torch.autograd.grad) or name_of(func) == "grad":
             return result
         return (
@@ -115,11 +149,15 @@ def _remembering(func: Function, views: list[DenseView], args: Args, kwargs: Kwa
     source = next(
         (v._source for v in views if v._source is not None and (is_detached or shares_memory(result, v._rows))), None
     )
+    if name_of(func) == "data" and not is_fake(result) and (count := views[0]._structure.count) is not None:
+        source = OfData(views[0], count.items) if source is None else source
     counts = (_count_after(func, view, args, kwargs, result) for view in views)
     count = next((count for count in counts if count is not None), None)
     # The compiler detaches its own copy of an output, and refuses a plain one that shares its memory.
     stays = is_fake(result) and (is_detached or func is Tensor.contiguous or shares_memory(result, views[0]._rows))
-    return dense_view(result, source, Folded(count) if stays or count is not None else None)
+    moved = _moved(views, result) if count is None else None
+    remembers = stays or count is not None or moved is not None
+    return dense_view(result, source, Folded(count, moved=moved) if remembers else None)
 
 
 def with_lengths(func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
@@ -131,9 +169,14 @@ def with_lengths(func: Function, types: Any, args: Args = (), kwargs: Kwargs | N
         return dispatch(func, args, kwargs)
     if func in _RESHAPES:
         rows, count = args[0], next(x for x in leaves((args, kwargs)) if isinstance(x, Number))
-        if type(count) is Length and count.is_size and rows.dim() > 0 and known(rows.shape[0] == count.total):
-            if (sizes := _item_sizes(func, rows, count, args[1:], kwargs)) is not None:
-                return wrap((batch := viewed_back(rows.view_as(rows), count, sizes)).rows, batch.structure)
+        if (
+            type(count) is Length
+            and count.is_size
+            and rows.dim() > 0
+            and known(rows.shape[0] == count.total)
+            and (sizes := _item_sizes(func, rows, count, args[1:], kwargs)) is not None
+        ):
+            return wrap((batch := viewed_back(rows.view_as(rows), count, sizes)).rows, batch.structure)
     args, kwargs = with_plain_numbers(func, (args, kwargs))
     return func(*args, **kwargs)
 

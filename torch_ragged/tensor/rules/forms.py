@@ -76,7 +76,7 @@ def padding_mask(func: Function, input: RaggedTensor, side: Side = "right") -> T
 
 
 def padded(batch: Batch, padding: Number, sizes: Any = None, side: Side = "right", truncate: bool = False) -> Tensor:
-    """Padded on the ragged dims, to ``sizes`` or else to the padded sizes. The batch may be hidden, and is then dim 0."""
+    """Padded on the ragged dims, to ``sizes`` or else to the padded sizes. A hidden batch becomes dim 0."""
     batch = batch.with_batch(0) if batch.structure.batch_dim is None else batch
     structure = batch.structure
     sizes, dims = sizes or structure.form, structure.dims

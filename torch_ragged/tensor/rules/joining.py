@@ -63,7 +63,7 @@ def concatenated(tensors: Sequence[Any], dim: int) -> Batch:
     rows, _ = ops.cat_items([part.rows for part in parts], [part.structure.line_offsets(1, device) for part in parts])
     sizes = [part.structure.length(dim) for part in parts]
     length = functools.reduce(operator.add, [size if size.constant is None else size.constant for size in sizes])
-    length = length if type(length) is Length else Length.repeated(frame.structure.items, length)
+    length = length if isinstance(length, Length) else Length.repeated(frame.structure.items, length)
     structure = frame.structure.with_levels([*frame.structure.dims, dim], {dim: length})
     structure.count.note_total(rows.shape[0])
     return Batch(rows, structure)
@@ -134,7 +134,7 @@ def padded_along(batch: Batch, dim: int, left: Size, right: Size, value: Number)
     size = batch.structure.length(dim)
     (size + at_most(left, 0) + at_most(right, 0)).as_size("pad: an item has too few rows to crop, and")
     structure, new_offsets = _with_length(batch, dim, size + (left + right))
-    if type(left) is not Length:
+    if not isinstance(left, Length):
         return Batch(ops.shift_items(batch.rows, offsets, new_offsets, left, value, structure.total), structure)
     if value != 0 or len(structure.dims) > 1:
         raise unsupported("pad", "on the left by a length, other than with zeros on one ragged dim,")

@@ -58,7 +58,7 @@ def _masks(attn_mask: Any, key_padding_mask: Any, heads: int) -> list[Any]:
             raise unsupported("MultiheadAttention", "with a ragged attn_mask")
         if mask.dim() == 3 and isinstance(mask, Batch):
             mask = Batch(mask.rows.unflatten(1, (-1, heads)), mask.structure.inserted(0))
-        elif mask.dim() == 3:
+        elif isinstance(mask, Tensor) and mask.dim() == 3:
             mask = mask.unflatten(0, (-1, heads))
         masks.append(mask)
     if key_padding_mask is not None:

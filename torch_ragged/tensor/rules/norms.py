@@ -141,7 +141,8 @@ def instance_norm(
         batch, dims = Batch.of(input), list(range(2, input.dim()))
         with torch.no_grad():
             for running, name in ((running_mean, "mean"), (running_var, "var")):
-                each = reduce_to_batch(name, batch, dims, **{"correction": 1} if name == "var" else {})
+                options: dict[str, Any] = {"correction": 1} if name == "var" else {}
+                each = reduce_to_batch(name, batch, dims, **options)
                 running.lerp_(
                     channels_second(func, each).transpose(0, 1).flatten(1).mean(1).to(running.dtype), momentum
                 )

@@ -78,16 +78,16 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("inplace"):
         return in_place(func, *args, **kwargs)
     if len(args) == 1 and type(x := args[0]) is RaggedTensor and _PLAIN_OPTIONS.issuperset(map(type, kwargs.values())):
-        return _finished(x, rows := unwrap(x), func(rows, **kwargs))
+        return _finished(x, own := unwrap(x), func(own, **kwargs))
     if (out := kwargs.pop("out", None)) is not None:
         return write_out(func, out, pointwise(func, *args, **kwargs))
     kwargs.pop("memory_format", None)
     operands = [*args, *kwargs.values()]
     frame = Frame.common(operands)
-    rows, dtypes = _rows_of_all(func, frame, operands)
-    result = func(*rows[: len(args)], **dict(zip(kwargs, rows[len(args) :], strict=True)))
-    if result is NotImplemented or (result is rows[0] and is_ragged(operands[0])):
-        return operands[0] if result is rows[0] else result
+    given, dtypes = _rows_of_all(func, frame, operands)
+    result = func(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+    if result is NotImplemented or (result is given[0] and is_ragged(operands[0])):
+        return operands[0] if result is given[0] else result
     return each_tensor(result, lambda part: wrap(part.to(dtypes.get(part.dtype, part.dtype)), frame.structure))
 
 

@@ -42,7 +42,8 @@ def _as_term(x: Any, labels: str, batch_label: str, lengths: dict[str, Length], 
 def contract(operands: list[tuple[Any, str]], out: str) -> Tensor:
     """einsum, with a letter for each dim."""
     like = first_structure(*[x for x, _ in operands])
-    batch_label, lengths = "", {}
+    batch_label = ""
+    lengths: dict[str, Length] = {}
     for x, labels in operands:
         if len(set(labels)) != len(labels) or len(set(out)) != len(out):
             raise unsupported("a product", "that repeats a label in one operand")

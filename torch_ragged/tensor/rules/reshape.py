@@ -61,11 +61,11 @@ def _same_lengths(a: Structure, b: Structure) -> bool:
     return len(a.lengths) == len(b.lengths) and all(x is y for x, y in zip(a.lengths, b.lengths, strict=True))
 
 
-def _without_batch(input: RaggedTensor, row: list[Size]) -> Tensor:
+def _without_batch(input: RaggedTensor, row: list[Size], must_view: bool) -> Tensor:
     """The rows of all items as one dense tensor, which remembers them."""
     if any(type(size) is Length or is_free(size) for size in row):
         raise unsupported("reshape", f"to rows of shape {tuple(row)}")
-    flat = _reshape_items(input, [-1, *row], 0, must_view=True)
+    flat = _reshape_items(input, [-1, *row], 0, must_view)
     return dense_view(Batch.of(flat).rows, flat._source, Folded(flat._structure.count))
 
 
@@ -83,7 +83,7 @@ def _free_row_size(input: RaggedTensor, first: Size, row: list[Size]) -> list[Si
     return [free if is_free(size) else size for size in row]
 
 
-def _row_shape(input: RaggedTensor, sizes: list[Size]) -> list[int] | None:
+def _row_shape(input: RaggedTensor, sizes: list[Size]) -> list[Any] | None:
     """For the commonest reshape, which changes only the dims after the ragged ones: the new shape of the rows."""
     structure, rows = input._structure, input._rows
     leading = structure.leading
@@ -127,16 +127,16 @@ def reshape(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
     if is_batch and rest and (any(map(is_free, rest)) or not _are_all_rows(input, sizes)):
         return _reshape_items(input, rest, 0, must_view)
     if is_free(first):
-        return _without_batch(input, rest)
+        return _without_batch(input, rest, must_view)
     rest = _free_row_size(input, first, rest)
     if type(first) is Length:
         product([first, *rest]).require_same(product(structure.sizes(input._rows)))
     elif not _are_all_rows(input, [first, *rest]):
         raise unsupported(func, f"from {tuple(input.shape)} to {tuple(sizes)}, which mixes items or counts padding,")
-    return _without_batch(input, rest)
+    return _without_batch(input, rest, must_view)
 
 
-def _are_all_rows(input: RaggedTensor, sizes: list[int]) -> bool:
+def _are_all_rows(input: RaggedTensor, sizes: list[Any]) -> bool:
     """Whether ``sizes`` holds all real elements, and is no shape that each item has."""
     count = input._structure.count
     return known(math.prod(sizes) == input._rows.numel()) and (
@@ -175,7 +175,7 @@ def flatten(func: Any, input: RaggedTensor, start_dim: int = 0, end_dim: int = -
     if place is not None and start <= place <= end:
         if place > 0 or structure.leading > end + 1:
             raise unsupported(func, "of the batch, unless it comes first and takes all ragged dims with it,")
-        return _without_batch(input, sizes[end + 1 :])
+        return _without_batch(input, sizes[end + 1 :], must_view=False)
     sizes[start : end + 1] = [product(sizes[start : end + 1])]
     if place is not None:
         del sizes[place := place - (end - start) * (place > end)]
@@ -298,7 +298,7 @@ def repeated_along(batch: Batch, dim: int, count: Size, inner: int) -> Batch:
     if type(count) is Length:
         wide = _made_ragged(wide, {dim + inner: count.as_size("repeat")})
     else:
-        shape = [-1] * wide.rows.dim()
+        shape: list[Size] = [-1] * wide.rows.dim()
         shape[wide.structure.rows_dim(dim + inner)] = count
         wide = wide.with_rows(wide.rows.expand(shape))
     result = reshaped(wide.item(), [size for d, size in enumerate(sizes) if d != batch_dim]).with_batch(batch_dim)

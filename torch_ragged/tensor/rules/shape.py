@@ -75,7 +75,7 @@ def unsqueeze(func: Any, input: RaggedTensor, dim: int) -> RaggedTensor:
 
 @rule("squeeze")
 def squeeze(func: Function, input: RaggedTensor, *args: Any, dim: Any = None) -> Tensor:
-    """Outside per_item and without a dim, it keeps the batch and the ragged dims, so the rank does not depend on the data."""
+    """Outside per_item and without a dim, it keeps the batch and the ragged dims, so data cannot change the rank."""
     structure, rank, sizes = input._structure, input.dim(), input._structure.sizes(input._rows)
     if args or dim is not None:
         dims = wrapped_dims("squeeze", given_sizes(args, {}) if args else listed(dim), rank)[:rank]

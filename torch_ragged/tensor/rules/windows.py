@@ -102,7 +102,8 @@ def convolve(
     )
     if weight.dim() != len(strides) + 2 or not expected(weight.shape[1] * groups == planes.batch.rows.shape[2]):
         raise RuntimeError(
-            f"{func.__name__}: a weight of shape {tuple(weight.shape)} in {groups} groups does not fit {tuple(input.shape)}."
+            f"{func.__name__}: a weight of shape {tuple(weight.shape)} in {groups} groups "
+            f"does not fit {tuple(input.shape)}."
         )
     spans = [step * (size - 1) + 1 for step, size in zip(dilations, weight.shape[2:], strict=True)]
     if padding == "same" and set(strides) == {1}:
@@ -113,7 +114,10 @@ def convolve(
         )
     else:
         sides = [(n, n) for n in per_dim(func, "padding", 0 if padding == "valid" else padding, 0)]
-    windows = [Window(*each, *side) for *each, side in zip(weight.shape[2:], strides, dilations, sides, strict=True)]
+    windows = [
+        Window(size, stride, dilation, *side)
+        for size, stride, dilation, side in zip(weight.shape[2:], strides, dilations, sides, strict=True)
+    ]
 
     def dense(plane: Tensor) -> Tensor:
         filters = weight if weight.dim() == 4 else weight[:, :, None]
@@ -272,5 +276,6 @@ def adaptive_pool(func: Function, input: RaggedTensor, output_size: Any, return_
         batch = Batch(rows.unflatten(0, (lines, bins)).movedim(1, structure.rows_dim(dim)), structure)
     if not with_indices:
         return batch.result()
+    assert indices is not None
     indices = indices if firsts is None else indices + firsts.view(firsts.shape[0], *[1] * (indices.dim() - 1))
     return batch.result(), batch.results(indices.unflatten(0, (lines, bins)).movedim(1, structure.rows_dim(dim)))
