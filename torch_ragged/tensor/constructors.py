@@ -152,6 +152,8 @@ def nested_tensor_from_jagged(
     name, dim = "nested_tensor_from_jagged", 1 if jagged_dim is None else jagged_dim
     if isinstance(values, RaggedTensor) or values.is_nested or not 1 <= dim <= values.dim():
         raise ValueError(f"{name}: jagged_dim must be from 1 to the {values.dim()} dims of dense values, but is {dim}.")
+    if values.layout != torch.strided:
+        raise RuntimeError(f"{name}: values must be dense, but its layout is {values.layout}.")
     offsets, lengths = (
         x if x is None or isinstance(x, Tensor) else torch.as_tensor(x, device=values.device)
         for x in (offsets, lengths)

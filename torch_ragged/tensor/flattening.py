@@ -40,6 +40,8 @@ def flatten(x: Any) -> tuple[list[str], Layout]:
 
         if not is_fake(x._rows):
             dynamo_patch.check_applied()
+    if type(x) is DenseView and not is_fake(x._rows) and not in_custom_forward():
+        _C.unwrap(x)  # another graph's output expects a wrapper as its gradient, but this graph may give a plain one
     if source is not None and not is_fake(x._rows):
         source.refresh()
     elif source is not None and not source.is_fresh():

@@ -100,6 +100,15 @@ def topk(func: Function, input: RaggedTensor, k: int, dim: int = -1, largest: bo
     return Batch(batch.rows, structure).results(each_tensor(results, lambda x: x.movedim(1, structure.rows_dim(dim))))
 
 
+@rule("median nanmedian mode")
+def middle_value(func: Function, input: RaggedTensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    batch, dim = Batch.of(input), item_dim(func, input, dim)
+    if not batch.is_dense(dim):
+        raise unsupported(func, "along a ragged dim")
+    result = func(batch.rows, batch.structure.rows_dim(dim), keepdim)
+    return Batch(batch.rows, batch.structure if keepdim else batch.structure.removed([dim])).results(result)
+
+
 @rule("flip")
 def flip(func: Function, input: RaggedTensor, *args: Any, **kwargs: Any) -> RaggedTensor:
     batch = Batch.of(input)
