@@ -21,6 +21,8 @@ OPERATORS = [
 # Their values are random or unspecified, so only their shapes are compared.
 UNSPECIFIED = ("empty", "rand", "dropout", "normal", "uniform", "bernoulli", "multinomial", "cauchy", "exponential")
 UNSPECIFIED += ("geometric", "rrelu", "fractional_max", "lowrank", "resize_")
+# These cuts leave labels or offsets out of range. torch does not check them, and its own result changes between runs.
+OUT_OF_RANGE = {("nn.functional.ctc_loss", -1), *(("_segment_reduce.offsets", dim) for dim in (0, 1, -1))}
 
 
 def is_tensor(x):
@@ -68,6 +70,8 @@ def as_batch(column):
 def outcome(op, sample, dim):
     if op.name == "nn.functional.batch_norm" and sample.kwargs.get("training"):
         return None  # its statistics are those of the whole batch
+    if (op.full_name, dim) in OUT_OF_RANGE:
+        return None
     call, items = variants(sample, dim)
     trained = [x.requires_grad_() for item in items for x in item[:1] if op.supports_autograd and x.is_floating_point()]
     try:

@@ -10,16 +10,18 @@ from torch import Tensor
 from .._extension import _C
 from .._private import (
     backward_pass_id,
+    has_memory,
     in_custom_forward,
     is_compiling,
     keeping_version,
+    memory_id,
     shares_memory,
     tensors_of_custom_forward,
     version_of,
 )
 from .batch import Batch, unwrap, wrap
 from .checks import require_all
-from .errors import Interruption
+from .errors import Interruption, running
 from .number import Items
 from .parts import new_wrapper
 from .structure import Folded, Structure
@@ -176,9 +178,13 @@ def put(rows: Tensor, places: Tensor, values: Tensor, accumulate: bool = False, 
         hits = torch.zeros(rows.numel(), dtype=torch.bool, device=rows.device).index_fill_(0, places.flatten(), True)
         fault = "more than one element of the written-to tensor refers to a single memory location"
         require_all((hits.sum() == places.numel())[None], fault, lambda _: "clone it first")
-    rows.put_(
-        places, values.expand(places.shape).clone(), accumulate
-    )  # a clone, since `values` may be a view of `rows`
+    values = values.expand(places.shape).clone(memory_format=torch.contiguous_format)  # it may be a view of `rows`
+    if is_compiling():  # the derivative of put_ asks whether the rows are empty, which may depend on the data
+        flat = rows.clone(memory_format=torch.contiguous_format).view(-1)
+        scatter = flat.scatter_add if accumulate else flat.scatter
+        rows.copy_(scatter(0, places.flatten(), values.view(-1)).view(rows.shape))
+    else:
+        rows.put_(places, values, accumulate)
 
 
 def rows_to_write(x: Wrapper) -> Tensor:
@@ -211,6 +217,8 @@ def _require_first_argument(x: Wrapper) -> None:
 def note_write(x: Wrapper) -> Any:
     if x._structure.hidden:
         x._structure.items.writes += 1
+    if is_compiling() and has_memory(x._rows) and memory_id(x._rows) in running.graph_inputs:
+        running.writes_to_inputs += 1
     if x._source is not None:
         with torch.set_grad_enabled(torch.is_grad_enabled() and x._rows.requires_grad):
             x._source.write_back()

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -20,6 +21,10 @@ class _Running(threading.local):
     items: Any = None  # those of the innermost per_item call in this thread
     interruption: BaseException | None = None
     line: str = ""  # under the compiler, the user's line
+    writes_to_inputs = 0  # under the compiler, to any of ``graph_inputs``
+
+    def __init__(self) -> None:
+        self.graph_inputs: Any = weakref.WeakValueDictionary()  # the fake batches that graphs take, by their memory
 
 
 running = _Running()

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._extension import _C
-from .._private import has_memory, in_custom_forward, is_fake, memory_id
+from .._private import backward_pass_id, has_memory, in_custom_forward, is_fake, memory_id
 from .aliasing import OfData, ReadOnly
 from .batch import Batch
 from .blocks import reordered
 from .checks import known
+from .crossing import FakeSlice, SliceOutput, note_fake_input, note_input, note_output
 from .errors import running
 from .length import Length
 from .number import Items
@@ -20,7 +21,6 @@ from .registry import RULES, step
 from .structure import Folded, Structure
 from .type import DenseView, RaggedTensor, Wrapper
 
-_A_COPY = ReadOnly("it is a slice of a ragged dim that has passed into or out of a compiled function")
 _SHARED = ReadOnly("it shares its memory with another input or output of a compiled function")
 # The wrappers that were last rebuilt on each storage.
 _rebuilt: Any = weakref.WeakValueDictionary()
@@ -29,7 +29,7 @@ _rebuilt: Any = weakref.WeakValueDictionary()
 class Layout(NamedTuple):
     dims: tuple[int, ...] | None  # None for a DenseView
     batch_dim: int | None
-    is_copy: bool
+    cut_from: str | None  # for a slice of a ragged dim: "outside" the graph or "inside" it
 
 
 @step("flatten")
@@ -53,27 +53,29 @@ def flatten(x: Any) -> tuple[list[str], Layout]:
         attach_parts(x)
         if not is_fake(x._rows) and has_memory(x._rows):
             _rebuilt.setdefault(memory_id(x._rows), x)
-    # A slice of a tensor that does not leave the graph is as good as a copy.
-    is_copy = (
-        source not in (None, _SHARED)
-        and type(source) is not OfData
-        and (not is_fake(x._rows) or source.leads_to_graph_input())
-    )
+    if not is_fake(x._rows) and backward_pass_id() == -1:
+        note_input(x)
     names = [name for name in ("_data", "_sizes", "_extents") if name in vars(x)]
-    return names, Layout(None, 0, is_copy) if type(structure) is Folded else Layout(
-        structure.dims, structure.batch_dim, is_copy
-    )
+    dims, batch_dim = (None, 0) if type(structure) is Folded else (structure.dims, structure.batch_dim)
+    return names, Layout(dims, batch_dim, _cut_from(x))
+
+
+def _cut_from(x: Wrapper) -> str | None:
+    source = x._source
+    if source in (None, _SHARED) or type(source) is OfData or (type(source) is SliceOutput and source.is_a_copy()):
+        return None
+    return "inside" if is_fake(x._rows) and not source.leads_to_graph_input() else "outside"
 
 
 @step("unflatten")
 def unflatten(inner: dict[str, Tensor], layout: Layout, shape: Any) -> Tensor:
-    rows, (dims, batch_dim, is_copy) = inner["_data"], layout
+    rows, (dims, batch_dim, cut_from) = inner["_data"], layout
     if is_fake(rows):
         from . import dynamo_patch
 
         dynamo_patch.note_fake_made()
-    elif dims is None and "_sizes" not in inner and not is_copy and not in_custom_forward():
-        return rows  # there is nothing to remember
+    elif dims is None and "_sizes" not in inner and backward_pass_id() != -1 and not in_custom_forward():
+        return rows  # a gradient, with nothing to remember
     if dims is None:
         count = _lengths(inner, False, inner["_extents"].shape[:1])[1][0] if "_sizes" in inner else None
         x = _C.wrap(DenseView, rows, Folded(count, from_graph=True), False)
@@ -88,8 +90,12 @@ def unflatten(inner: dict[str, Tensor], layout: Layout, shape: Any) -> Tensor:
         vars(x).update(inner)
         if "_sizes" in inner:
             x._structure.parts[rows.device] = inner["_sizes"], inner["_extents"]
-    if is_copy:
-        x._source = _A_COPY
+    if is_fake(rows):
+        note_fake_input(x)
+        x._source = None if cut_from is None else FakeSlice(cut_from == "outside")
+    elif backward_pass_id() == -1:
+        note_output(x)
+        x._source = None if cut_from is None else SliceOutput(x, of_input=cut_from == "outside")
     if (in_custom_forward() or is_fake(rows)) and has_memory(rows):  # the output of a graph that trains, or an input
         _guard_shared_memory(x, rows)
     return x

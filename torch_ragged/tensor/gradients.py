@@ -85,7 +85,10 @@ def below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
             raise unsupported(func)
         result = func(*args, **kwargs)
         is_gradient = type(first) is DenseView and func.overloadpacket in _SERVED
-        return gradient_of_rows(result, first._structure) if is_gradient else result
+        result = gradient_of_rows(result, first._structure) if is_gradient else result
+        if type(result) is DenseView and func.overloadpacket in (aten.alias, aten.detach):
+            result._source = first._source
+        return result
     x = args[0]
     if func is aten.is_same_size.default:
         return x.shape == args[1].shape

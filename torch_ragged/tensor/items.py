@@ -41,6 +41,7 @@ def _rows_between(batch: Batch, first: int, last: int) -> Tensor:
     start, count = size_from(offsets[first]), size_from(offsets[last] - offsets[first])
     if is_compiling():
         assume(start + count <= batch.rows.shape[0])
+        assume(start <= batch.rows.shape[0])  # or the size is a formula, which Inductor cannot take for a gradient
     return batch.rows.narrow(0, start, count)
 
 
