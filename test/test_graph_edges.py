@@ -95,3 +95,13 @@ def test_one_item_trains_under_inductor():
     x = batch(True)
     (gradient,) = torch.autograd.grad(torch.compile(lambda x: (x * 2)[1], fullgraph=True)(x).sum(), x)
     assert gradient.sum((1, 2)).tolist() == [0, 16, 0]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_slice_by_a_length_needs_no_fullgraph(backend):
+    function = torch.compile(lambda x: x[:, : x.size(1) - 1][:, x.size(1) // 2 :] * 2, backend=backend)
+    for lengths, left in (((4, 2, 5), [1, 0, 2]), ((7, 3), [3, 1])):
+        x = batch(True, lengths)
+        y = function(x)
+        assert y.lengths().tolist() == left
+        assert torch.autograd.grad(y.sum(), x)[0].sum() == 8 * sum(left)

@@ -50,6 +50,13 @@ def is_compiling() -> bool:
     return is_dynamo_compiling() or _get_mode(_FAKE) is not None
 
 
+def allow_sizes_from_data() -> None:
+    """Lets the graph that is being traced hold ``item()``, as with fullgraph."""
+    mode: Any = _get_mode(_FAKE)
+    if mode is not None:
+        mode.allow_scalar_outputs = True
+
+
 def is_fake(tensor: Tensor) -> bool:
     """The compiler also computes on its tensors while no mode of its own is on."""
     return isinstance(tensor, FakeTensor | FunctionalTensor)

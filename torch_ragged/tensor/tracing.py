@@ -15,6 +15,7 @@ from torch.overrides import has_torch_function_unary
 
 from .._private import (
     HigherOrderOperator,
+    allow_sizes_from_data,
     excuse_hidden_sizes,
     is_compiling,
     run_eagerly,
@@ -180,6 +181,8 @@ def _decoded(value: Any) -> Any:
     if type(tag) is not str or tag not in (_NUMBER, _SLICE):
         return (tag, *parts) if value else ()
     if tag == _SLICE:
+        if any(isinstance(part, Number) for part in parts):
+            allow_sizes_from_data()  # the front end cannot carry such a slice across a graph break
         return slice(*parts)
     return parts[1]._structure.length(parts[2]) if parts[0] == "size" else _operate(*parts)
 
