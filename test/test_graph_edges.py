@@ -105,3 +105,12 @@ def test_a_slice_by_a_length_needs_no_fullgraph(backend):
         y = function(x)
         assert y.lengths().tolist() == left
         assert torch.autograd.grad(y.sum(), x)[0].sum() == 8 * sum(left)
+
+
+@tracked_or_not
+@pytest.mark.parametrize(
+    "view", [lambda x: x[:, 0], lambda x: x[:, 0][1:, ::2], lambda x: x.view(-1, 4)[:, 1:], lambda x: x[:, 0][1:]]
+)
+def test_a_dense_view_enters(view, tracked):
+    x = batch(tracked).cumsum(1).cumsum(2)
+    assert_close(compiled(lambda part: part * 2)(view(x)), view(x) * 2)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._extension import _C
 from .._private import (
+    DataDependentOutputException,
     as_plain_tensors,
     has_memory,
     is_compiling,
@@ -153,7 +154,7 @@ class Run(TorchFunctionMode):
                 raise unsupported(func)
             result = apply_rule(func, args, kwargs)
             return GuardedNode(result, self.items) if func == _GRAD_FN and result is not None else result
-        except (Refused, torch.OutOfMemoryError):
+        except (Refused, torch.OutOfMemoryError, DataDependentOutputException):
             raise
         except (*CALL_ERRORS, Disagreement) as error:
             is_answer = isinstance(error, Disagreement) and RULES.get(func) in _GIVE_ONE_VALUE

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
+from torch._guards import CompileContext
 
 _PARAMETERS = ["target_cls", "tx", "proxy", "example_value", "subclass_type", "options"]
 _state = threading.local()
@@ -33,7 +34,7 @@ if _construct is None or list(inspect.signature(_construct).parameters) != _PARA
 def _with_rules(target_cls: Any, tx: Any, proxy: Any, example_value: Any, subclass_type: Any, options: Any) -> Any:
     if not getattr(type(example_value), "_has_rules", False):
         return _construct(target_cls, tx, proxy, example_value, subclass_type, options)
-    _state.awaited = False
+    _state.awaited = None
     variable = _construct(TensorWithTFOverrideVariable, tx, proxy, example_value, type(example_value), options)
     variable.install_global(tx)
     return variable
@@ -47,11 +48,12 @@ def note_fake_made() -> None:
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__") != builder.__name__:
         frame = frame.f_back
-    _state.awaited = getattr(_state, "awaited", False) or frame is not None
+    if frame is not None:
+        _state.awaited = CompileContext.try_get()
 
 
 def check_applied() -> None:
-    """The compiler flattens each real input before a graph first runs."""
-    if getattr(_state, "awaited", False):
-        _state.awaited = False
+    """The compiler flattens each real input as it builds a graph's guards. An earlier, failed compile does not count."""
+    if (awaited := getattr(_state, "awaited", None)) is not None and awaited is CompileContext.try_get():
+        _state.awaited = None
         raise _cannot_compile("its front end no longer makes tensors by construct_tensor_variable")

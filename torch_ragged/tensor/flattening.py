@@ -16,7 +16,7 @@ from .crossing import FakeSlice, SliceOutput, note_fake_input, note_input, note_
 from .errors import running
 from .length import Length
 from .number import Items
-from .parts import SHIFT, attach_parts
+from .parts import SHIFT, attach_parts, with_strides
 from .registry import RULES, step
 from .structure import Folded, Structure
 from .type import DenseView, RaggedTensor, Wrapper
@@ -68,7 +68,7 @@ def _cut_from(x: Wrapper) -> str | None:
 
 
 @step("unflatten")
-def unflatten(inner: dict[str, Tensor], layout: Layout, shape: Any) -> Tensor:
+def unflatten(inner: dict[str, Tensor], layout: Layout, shape: Any, strides: Any) -> Tensor:
     rows, (dims, batch_dim, cut_from) = inner["_data"], layout
     if is_fake(rows):
         from . import dynamo_patch
@@ -79,6 +79,7 @@ def unflatten(inner: dict[str, Tensor], layout: Layout, shape: Any) -> Tensor:
     if dims is None:
         count = _lengths(inner, False, inner["_extents"].shape[:1])[1][0] if "_sizes" in inner else None
         x = _C.wrap(DenseView, rows, Folded(count, from_graph=True), False)
+        x = with_strides(x, strides)
     else:
         items, lengths = _lengths(inner, batch_dim is None, [shape[d] for d in dims])
         structure = Structure(items, lengths, dims, batch_dim)

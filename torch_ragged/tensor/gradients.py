@@ -15,7 +15,7 @@ from .blocks import with_last
 from .errors import running, unsupported
 from .number import Items
 from .operands import Frame
-from .parts import attach_parts, new_wrapper
+from .parts import attach_parts, new_wrapper, with_strides
 from .registry import step
 from .structure import Folded
 from .type import DenseView, RaggedTensor, Wrapper
@@ -88,6 +88,7 @@ def below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
         result = gradient_of_rows(result, first._structure) if is_gradient else result
         if type(result) is DenseView and func.overloadpacket in (aten.alias, aten.detach):
             result._source = first._source
+            result = with_strides(result, first.stride())
         return result
     x = args[0]
     if func is aten.is_same_size.default:

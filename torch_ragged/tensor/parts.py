@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._extension import _C
 from .._private import DYNAMIC_DIMS, backward_pass_id, is_fake
+from .checks import known
 from .length import Length
 from .structure import Folded
 
@@ -18,6 +19,18 @@ def new_wrapper(kind: type, rows: Tensor, structure: Any, follows: bool = True) 
     if type(rows) is not Tensor and is_fake(rows):  # now, since the compiler asks for them when it has stopped tracing
         attach_parts(x)
     return x
+
+
+def with_strides(x: Any, strides: Any) -> Any:
+    """A fake dense wrapper is contiguous, but that of a graph's input must be laid out as the real one is."""
+    rows = x._rows
+    if not is_fake(rows) or all(known(own == given) for own, given in zip(x.stride(), strides, strict=True)):
+        return x
+    result = Tensor._make_wrapper_subclass(
+        type(x), rows.shape, strides, rows.storage_offset(), dtype=rows.dtype, device=rows.device
+    )
+    vars(result).update(vars(x))
+    return result
 
 
 def _dynamic(tensor: Tensor, dims: Any) -> Tensor:

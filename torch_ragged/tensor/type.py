@@ -1,5 +1,6 @@
 """The tensor classes. They hold rows and a structure, and send each call to the table of rules."""
 
+import sys
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ class Wrapper(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], layout: Any, size: Any, stride: Any) -> "Wrapper":
         with as_plain_tensors():
-            return RULES["unflatten"](inner, layout, size)
+            return RULES["unflatten"](inner, layout, size, stride)
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         with as_plain_tensors():
@@ -187,3 +188,9 @@ class DenseView(Wrapper):
 
             return tracing.call(func, args, kwargs or {})
         return RULES["dense view"](func, args, kwargs or {})
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """Before torch 2.14, the compiler cannot make a fake of a wrapper that shares the storage of its rows."""
+        if sys._getframe(1).f_globals.get("__name__") == "torch._subclasses.meta_utils":
+            return vars(self).setdefault("_no_storage", torch.UntypedStorage(0, device="meta"))
+        return super().untyped_storage()

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._private import DataDependentOutputException, is_compiling
 from ..batch import Batch, is_ragged, unwrap
 from ..blocks import reordered
 from ..checks import wrapped_dim
@@ -70,6 +71,8 @@ def only_value(func: Function, input: RaggedTensor) -> Any:
         return func(rows)
     if structure.dims or structure.items.count == 0:
         raise unsupported(func)
+    if is_compiling():
+        raise DataDependentOutputException(torch.ops.aten._local_scalar_dense.default)  # a graph break
     first = func(rows[0].detach())  # raises as torch does
     values = rows.flatten().tolist()
     if isinstance(first, bool):
