@@ -76,7 +76,7 @@ def test_one_plain_number_raises_and_names_the_ways_out(name):
 @pytest.mark.parametrize("fullgraph", [True, False])
 @pytest.mark.parametrize("name", REFUSED)
 def test_it_raises_compiled_too(name, fullgraph):
-    # The compiler does not always show us a length within a slice, a tuple or a range, and refuses that in its own words.
+    # The compiler may not show us a length within a slice, a tuple or a range, and refuses that in its own words.
     words = "padded_shape|slice|Slice|uple|`range`" if name in ("table", "square", "range") else "padded_shape"
     with pytest.raises((RuntimeError, TypeError), match=words):
         torch.compile(REFUSED[name], fullgraph=fullgraph, backend="eager")(nested.nested_tensor(sequences((7, 4, 10))))

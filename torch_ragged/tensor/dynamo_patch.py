@@ -53,7 +53,7 @@ def note_fake_made() -> None:
 
 
 def check_applied() -> None:
-    """The compiler flattens each real input as it builds a graph's guards. An earlier, failed compile does not count."""
+    """The compiler flattens each real input as it builds a graph's guards. A failed compile does not count."""
     if (awaited := getattr(_state, "awaited", None)) is not None and awaited is CompileContext.try_get():
         _state.awaited = None
         raise _cannot_compile("its front end no longer makes tensors by construct_tensor_variable")
