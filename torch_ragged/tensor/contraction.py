@@ -201,7 +201,13 @@ def _in_blocks(a: Term, b: Term, groups: _Groups) -> Term:
         slowest = term.ragged_labels()[:1]
         transposed = bool(slowest) and slowest in columns
         order = columns + rows if transposed else rows + columns
-        line = reshaped(term.arranged(heads + order), [count, groups.size(order)])
+        arranged = term.arranged(heads + order)
+        ragged = arranged.structure.dims
+        if heads and ragged and ragged == tuple(range(len(heads), len(heads) + len(ragged))):
+            # One copy at most, where a reshape would first put the heads last.
+            rows_by_head = for_autocast(arranged.rows).movedim(0, len(heads))
+            return rows_by_head.flatten(len(heads)).flatten(0, len(heads) - 1), transposed
+        line = reshaped(arranged, [count, groups.size(order)])
         line = line if line.structure.dims else line.widened(1)
         return for_autocast(line.rows).T, transposed
 
