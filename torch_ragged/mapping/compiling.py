@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from .. import ops
-from .._private import HigherOrderOperator, assume, memory_id, tree_flatten, tree_unflatten, without_modes
+from .._private import assume, memory_id, tree_flatten, tree_unflatten, without_modes
 from ..tensor import tracing
 from ..tensor.arguments import Args, Kwargs
 from ..tensor.batch import Batch, is_ragged, wrap
@@ -17,55 +16,14 @@ from ..tensor.gradients import running_for
 from ..tensor.items import joined, picked
 from ..tensor.length import Length
 from ..tensor.number import Items
-from ..tensor.registry import Function
 from ..tensor.structure import Structure
-from ..tensor.tracing import TracedLength, TracedShape, TracedSplit
-from ..tensor.type import RaggedTensor, Wrapper
-from . import boundary, drawing
+from ..tensor.tracing import TracedLength, TracedSplit
+from ..tensor.type import RaggedTensor
+from . import boundary
 from .backward import serve_backward
 from .mode import Run
-from .sharing import BUFFERS
+from .nodes import Traced
 from .state import CallState, Settings
-
-_SEEN_WITHOUT_ITEMS = drawing.MAY_DRAW | BUFFERS
-
-
-class _Traced(TorchFunctionMode):
-    def __init__(self, anchor: Tensor) -> None:
-        super().__init__()
-        self.anchor = anchor
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return call_in_graph(self.anchor, func, args, kwargs or {})
-
-
-def _has_items(value: Any) -> bool:
-    if isinstance(value, slice):
-        value = value.start, value.stop, value.step
-    if not isinstance(value, list | tuple):
-        return isinstance(value, Wrapper | TracedLength | TracedShape)
-    for part in value:  # noqa: SIM110  (the front end of torch 2.11 traces a loop faster)
-        if _has_items(part):
-            return True
-    return False
-
-
-def call_in_graph(anchor: Tensor, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """``anchor`` is a tensor without dims for each item."""
-    if isinstance(func, HigherOrderOperator):
-        return tracing.checkpointed(func, args, kwargs, lambda: _Traced(anchor))
-    if _has_items((args, list(kwargs.values()))) or func in _SEEN_WITHOUT_ITEMS:
-        return tracing.call(func, args, kwargs, _in_mode, anchor)
-    return func(*args, **kwargs)
-
-
-def _in_mode(anchor: RaggedTensor, name: str, *args: Any, **kwargs: Any) -> Any:
-    """What a node does."""
-    items = anchor._structure.items
-    with without_modes():
-        run = items.run or Run(CallState(Settings(loop=False)), items)
-    with running_for(items):
-        return run.__torch_function__(tracing.registered(name), (), args, kwargs)
 
 
 def _started(items: Items, batches: list[Batch], is_whole_batch: bool) -> list[Tensor]:
@@ -153,7 +111,7 @@ def _results(function: Callable[..., Any], arguments: _Tree, anchor: Tensor, ten
     """Where the longest and the shortest item take different branches, the graph has the function once for each."""
     args, kwargs = arguments.with_tensors(tensors)
     try:
-        with _Traced(anchor):
+        with Traced(anchor):
             result = function(*args, **kwargs)
         return _Tree(result, 0)
     except TracedSplit as split:

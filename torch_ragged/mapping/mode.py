@@ -29,7 +29,7 @@ from ..tensor.batch import is_ragged, plain, wrap
 from ..tensor.dispatch import apply_rule, asking_module
 from ..tensor.errors import Disagreement, Refused, Unsupported, name_of, running, unsupported, user_line
 from ..tensor.number import STALE, Items, Number
-from ..tensor.registry import RULES, Function, getters
+from ..tensor.registry import RULES, Function, getters, step
 from ..tensor.rules import questions
 from ..tensor.rules.dense_views import with_lengths
 from ..tensor.rules.norms import BATCH_NORMS, spans_the_batch
@@ -39,7 +39,7 @@ from . import drawing
 from .backward import GuardedNode, serve_backward
 from .looping import Loop, on_equal_items, split_into_items
 from .sharing import SharedTensors
-from .state import CALL_ERRORS, CallState
+from .state import CALL_ERRORS, CallState, Settings
 
 _ABOUT_THE_SHAPE = {questions.size, questions.ask_wrapper, questions.numel, questions.layout, questions.length}
 _GIVE_ONE_VALUE = {questions.only_value, questions.contains}
@@ -80,7 +80,7 @@ class Run(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_dynamo_compiling():
-            from .compiling import call_in_graph
+            from .nodes import call_in_graph
 
             if func in BATCH_NORMS and spans_the_batch(func, args, kwargs):
                 self.take_once("batch norm in training", "a compiled function")
@@ -231,3 +231,9 @@ class Run(TorchFunctionMode):
             if not self.has_ended:
                 raise
             raise Refused(f"per_item cannot split the batch in the backward pass, as {cause} would need.") from None
+
+
+@step("run in a graph")
+def run_in_a_graph(items: Items) -> Run:
+    """For a node whose items have no run: a graph cannot loop."""
+    return Run(CallState(Settings(loop=False)), items)

@@ -75,7 +75,7 @@ def _from_tensors(items: list[Tensor], dims: tuple[int, ...] | None, device: Dev
     if dims == (1,):
         rows, offsets = ops.nested_tensor(items, device=None if device is None else torch.device(device))
         if offsets.is_cpu and not is_compiling():
-            return _from_offsets(rows, offsets)
+            return _from_offsets(rows, offsets, int(offsets.diff().max()) if items else 0)
         batch = _with_sizes(rows, _sizes_on(items, dims), dims)
         batch.structure.count.cache["offsets", offsets.device] = offsets
         return batch
