@@ -135,7 +135,7 @@ def _guard_shared_memory(x: Wrapper, rows: Tensor) -> None:
 
 def _lengths(inner: dict[str, Tensor], hidden: bool, padded: Any) -> tuple[Items, tuple[Length, ...]]:
     sizes = inner["_sizes"]
-    items = Items(sizes.shape[0] - (sizes.dim() == 1), sizes.device, hidden)
+    items = Items(sizes.shape[0] - int(sizes.dim() == 1), sizes.device, hidden)
     if hidden and running.items is not None and not is_fake(sizes):  # a compiled function inside per_item returns it
         items = running.items
     if sizes.dim() == 1:

@@ -197,9 +197,10 @@ class Number(Arithmetic):
         """torch's C++ reads this from a SymInt, in a call that we did not get to see."""
         import sympy
         from torch.fx.experimental.sym_node import SymNode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
         value = self.one()
-        return SymNode(sympy.sympify(value), None, type(value), value, constant=value)
+        return SymNode(sympy.sympify(value), ShapeEnv(), type(value), value, constant=value)
 
     def __hash__(self) -> int:
         if self.items.are_stale:

@@ -45,6 +45,8 @@ _COUNTS = set(functions_named("numel nelement"))
 _QUESTIONS = set(functions_named("is_contiguous is_conj is_neg"))
 _LAYOUT = getters("layout")[0]
 _BOTH = 2
+# The front end of torch 2.11 cannot unpack our class, as in view(*x.shape[:2], -1).
+_STARS_ONLY_TUPLES = torch.__version__.startswith("2.11.")
 _FUNCTIONS: dict[str, Function] = {}
 
 
@@ -97,7 +99,10 @@ class TracedShape:
         return iter(self.sizes)
 
     def __getitem__(self, index: Any) -> Any:
-        return _shape(self.sizes[index], self.padded[index]) if isinstance(index, slice) else self.sizes[index]
+        if not isinstance(index, slice):
+            return self.sizes[index]
+        part = _shape(self.sizes[index], self.padded[index])
+        return tuple(part.sizes) if _STARS_ONLY_TUPLES and isinstance(part, TracedShape) else part
 
     def __add__(self, other: Any) -> Any:
         return (*self.sizes, *other)
