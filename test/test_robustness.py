@@ -1,5 +1,6 @@
 """Memory limits, threads, forks and long runs."""
 
+import ctypes
 import gc
 import sys
 import threading
@@ -96,6 +97,18 @@ def test_a_long_kernel_releases_the_gil():
     assert ran_meanwhile
 
 
+def allocated_bytes():
+    """From glibc, since resident memory also grows by megabytes whenever the allocator touches pages that are free."""
+
+    class Counts(ctypes.Structure):
+        _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+    report = ctypes.CDLL(None).mallinfo2
+    report.restype = Counts
+    counts = report().fields
+    return counts[4] + counts[7]  # hblkhd and uordblks
+
+
 @pytest.mark.large
 @on_linux
 def test_ten_thousand_training_steps_do_not_grow_memory():
@@ -108,12 +121,11 @@ def test_ten_thousand_training_steps_do_not_grow_memory():
             y = x + F.scaled_dot_product_attention(x, x, x)
             y[..., :4].mul_(2)
             (y.softmax(1) * x).sum(1).sum().backward()
-        with open("/proc/self/statm") as pages:
-            return int(pages.read().split()[1]) * 4096, len(gc.get_objects())
+        return allocated_bytes(), len(gc.get_objects()), sys.getallocatedblocks()
 
     gc.disable()
     try:
         before, after = train(500), train(10_000)
     finally:
         gc.enable()
-    assert after[0] - before[0] < 2 << 20 and after[1] - before[1] < 100
+    assert after[0] - before[0] < 256 << 10 and after[1] - before[1] < 100 and after[2] - before[2] < 5000
