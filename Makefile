@@ -4,7 +4,8 @@ VENV ?= .venv-$(TORCH)
 OUTER_PATH := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)
-SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+export TORCH_RAGGED_EMULATOR = 1
+SOURCES = $(shell find csrc test/emulator -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BUILD = python setup.py -q build --build-base build/$(TORCH) build_ext --inplace
 ALL_BENCHMARKS = --store build/results.json --output docs/results.md --thp '^(nested_t|to_p|from_p|pack).*(text|prot)|200 MB, first' \
 	--compiled '^(nested_tensor|to_padded|from_padded|pack, sorted|sum|softmax): text|1 MB, first|^sweep, rows of 3|^attention, .*median 20'

@@ -10,7 +10,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from . import attention, chart, copying, harness, items, loading, models, report, sparse, sweep, tensor, workloads
+from . import attention, chart, copying, gpu, harness, items, loading, models, report, sparse, sweep, tensor, workloads
 
 
 def measure(index: int, device: str, backward: bool, compiled: bool, thp: bool) -> report.Result:
@@ -46,7 +46,10 @@ def main() -> None:
     # Once, and not in the process of each case.
     importlib.import_module("torch._dynamo")
     workloads.with_fbgemm(print)
-    chosen = [(i, case) for i, case in enumerate(CASES) if case.matches(options.pattern)]
+    chosen = [(i, case) for i, case in enumerate(CASES) if case.matches(options.pattern) and options.device in case.devices]
+    if options.device == "cuda":
+        gpu.run([case for _, case in chosen if options.pattern or case.matches(gpu.CASES)], options.output, options.store)
+        return
     results = []
     stored = json.loads(options.store.read_text()) if options.store and options.store.exists() else {}
     print(report.table(report.HEADER, []))

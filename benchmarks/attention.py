@@ -32,11 +32,15 @@ def inputs(workload: Workload, device: str, trains: bool) -> tuple[Batch, list[T
     return batch, [torch.randn_like(batch.values, requires_grad=trains) for _ in range(3)]
 
 
-def fused(workload: Workload, causal: bool, device: str, trains: bool) -> Contest:
+def fused(workload: Workload, causal: bool, device: str, trains: bool, biased: bool = False) -> Contest:
     batch, rows = inputs(workload, device, trains)
     offsets, lengths = batch.offsets, batch.lengths.tolist()
     real = (torch.arange(batch.longest) < batch.lengths[:, None]).to(device)
-    arguments = (*rows, offsets, offsets, None, 0.0, causal, None, None, batch.longest, batch.longest)
+    bias = torch.randn(workload.row[0], batch.longest, batch.longest).to(rows[0]) if biased else None
+    padded_mask = None if causal else real[:, None, None]
+    if bias is not None:
+        padded_mask = torch.where(real[:, None, None], bias, -math.inf)
+    arguments = (*rows, offsets, offsets, bias, 0.0, causal, None, None, batch.longest, batch.longest)
 
     def loop() -> Tensor:
         items = zip(*[x.transpose(0, 1)[None].split(lengths, 2) for x in rows], strict=True)
@@ -44,20 +48,23 @@ def fused(workload: Workload, causal: bool, device: str, trains: bool) -> Contes
 
     def padded() -> Tensor:
         dense = [ops.to_padded(x, offsets, 0, batch.longest).transpose(1, 2) for x in rows]
-        out = sdpa(*dense, None if causal else real[:, None, None], is_causal=causal)
+        out = sdpa(*dense, padded_mask, is_causal=causal)
         return ops.from_padded(out.transpose(1, 2), offsets, batch.total)
 
     def nested() -> Tensor:
         jagged = [torch.nested.nested_tensor_from_jagged(x, offsets, None, 1, 1, batch.longest) for x in rows]
         return sdpa(*[x.transpose(1, 2) for x in jagged], is_causal=causal).transpose(1, 2).values()
 
+    peers = {"padded": padded}
+    if not biased:
+        peers |= {"torch.nested": nested} if device == "cuda" else {"loop": loop}
     pairs = sum(n * (n + 1) // 2 if causal else n * n for n in lengths)
     return Contest(
         {"python": lambda: ops.attention(*arguments), "torch.ops": lambda: torch.ops.ragged.attention(*arguments)},
-        {"loop": loop, "padded": padded} | ({"torch.nested": nested} if device == "cuda" else {}),
+        peers,
         trains=rows,
         products=2 * pairs * math.prod(workload.row),
-        tolerance=1e-3,
+        tolerance=0.05 if workload.dtype == torch.bfloat16 else 1e-3,
     )
 
 
@@ -84,6 +91,10 @@ def cases() -> Iterator[Case]:
         for label, workload in workloads.items():
             for causal in (False, True):
                 yield Case(f"attention, {kind}", label + ", causal" * causal, partial(fused, workload, causal))
+    for label, workload in (SHORT | LONG).items():
+        halves, on_gpu = Workload(workload.lengths, workload.row, torch.bfloat16), {"devices": ("cuda",)}
+        yield Case("attention, bfloat16", label, partial(fused, halves, False), **on_gpu)
+        yield Case("attention with a bias, bfloat16", label, partial(fused, halves, False, biased=True), **on_gpu)
     for kind, workloads in {"short": SHORT, "long": LONG}.items():
         for label, workload in workloads.items():
             yield Case(f"attention by hand, {kind}", label, partial(by_hand, workload))

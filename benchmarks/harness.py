@@ -16,6 +16,7 @@ from torch import Tensor
 
 Call = Callable[[], Any]
 ROUND_SECONDS = 0.004
+GPU_ROUNDS = 5  # its times vary little
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Case:
     trains: bool = True
     compiles: bool = True
     rounds: int = 15
+    devices: tuple[str, ...] = ("cpu", "cuda")
 
     def matches(self, pattern: str) -> bool:
         return re.search(pattern, f"{self.family}: {self.name}") is not None
@@ -85,7 +87,7 @@ def take_turns(calls: dict[str, Call], first: dict[str, float], rounds: int, dev
         for name, call in order.sample(list(calls.items()), len(calls)):
             if turn >= 3 and sum(times[name]) > 0.15:
                 continue
-            last = times[name][-1] if turn else first[name]
+            last = times[name][-1] if turn else first[name] if device == "cpu" else seconds_per_call(call, 1, device)
             if last < 0.5:
                 call()  # undoes what the contender before did to the caches
             times[name].append(seconds_per_call(call, max(1, int(ROUND_SECONDS / last)), device))
@@ -132,11 +134,13 @@ def measure(case: Case, device: str, backward: bool, compiled: bool) -> dict[str
     size = contest.moved_bytes or result.nbytes
     source = torch.ones(size, dtype=torch.uint8, device=device)
     target = source.clone()
-    square = torch.randn(1024, 1024, device=device) if contest.products else None
+    side, dtype = (1024, torch.float32) if device == "cpu" else (4096, result.dtype)
+    square = torch.randn(side, side, dtype=dtype, device=device) if contest.products else None
     calls["limit"] = contest.limit or (lambda: target.copy_(source) if square is None else square @ square)
-    times = first | take_turns(calls, first | {"limit": ROUND_SECONDS}, case.rounds, device)
+    rounds = case.rounds if device == "cpu" else GPU_ROUNDS
+    times = first | take_turns(calls, first | {"limit": ROUND_SECONDS}, rounds, device)
     if contest.products:
-        times["limit"] *= contest.products * (2 if backward else 1) / 1024**3
+        times["limit"] *= contest.products * (2 if backward else 1) / side**3
     return {
         "family": case.family,
         "case": case.name,

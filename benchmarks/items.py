@@ -15,7 +15,9 @@ from .workloads import SHAPES, WORKLOADS, Batch, Workload, with_fbgemm
 
 fbgemm = torch.ops.fbgemm
 MAX_LOOP_ITEMS = 100_000
-MAX_PADDED_ELEMENTS = 100_000_000  # beyond it, the forms that pad take seconds and are far behind the loop
+MAX_GPU_LOOP_ITEMS = 100
+MAX_PADDED_ELEMENTS = 100_000_000  # beyond it, the forms that pad take seconds on a CPU and are far behind the loop
+MAX_GPU_PADDED_ELEMENTS = 2**31 - 1
 
 
 class Peers:
@@ -23,14 +25,16 @@ class Peers:
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self.lengths = batch, batch.lengths.tolist()
-        self.fits_padded = len(self.lengths) * batch.longest * batch.values[0].numel() <= MAX_PADDED_ELEMENTS
+        most_padded = MAX_GPU_PADDED_ELEMENTS if batch.values.is_cuda else MAX_PADDED_ELEMENTS
+        self.fits_padded = len(self.lengths) * batch.longest * batch.values[0].numel() <= most_padded
+        self.loops = len(self.lengths) <= (MAX_GPU_LOOP_ITEMS if batch.values.is_cuda else MAX_LOOP_ITEMS)
 
     def loop(self, function: Callable[..., Tensor], join: Callable[..., Tensor], *others: Tensor) -> dict[str, Call]:
         def call() -> Tensor:
             parts = [x.split(self.lengths) if len(x) == self.batch.total else x for x in (self.batch.values, *others)]
             return join([function(*each) for each in zip(*parts, strict=True)])
 
-        return {"loop": call} if len(self.lengths) <= MAX_LOOP_ITEMS else {}
+        return {"loop": call} if self.loops else {}
 
     def padded(self, function: Callable[[Tensor], Tensor], fill: float, ragged: bool) -> dict[str, Call]:
         if not self.fits_padded:
@@ -41,6 +45,8 @@ class Peers:
 
         def call() -> Tensor:
             result = function(aten_pad(batch.values, [batch.offsets], [batch.longest], fill))
+            if ragged and result.is_cuda:  # a mask would wait for the GPU
+                return ops.from_padded(result, batch.offsets, batch.total)
             return result[mask] if ragged else result
 
         return {"padded": call}
@@ -122,7 +128,7 @@ def selection(name: str, workload: Workload, device: str, trains: bool) -> Conte
             return torch.cat([items[i] for i in index.tolist()])
 
         lengths = batch.lengths.to(device)
-        peers = ({"loop": loop} if count <= MAX_LOOP_ITEMS else {}) | with_fbgemm(
+        peers = ({"loop": loop} if general.loops else {}) | with_fbgemm(
             lambda: fbgemm.jagged_index_select(values.view(batch.total, -1), lengths, index)
         )
         return contest(name, batch, (values, offsets, index), peers, plain=torch.flatten)
@@ -198,6 +204,12 @@ def cases() -> Iterator[Case]:
     for name in ("bmm", "bmm_transposed"):
         for label in ("histories", "text", "proteins"):
             yield Case(name, label, partial(product, name, WORKLOADS[label]))
+    for label in ("histories", "text"):  # complex products go through buckets on every device
+        complex_rows = Workload(WORKLOADS[label].lengths, WORKLOADS[label].row, torch.complex64)
+        yield Case("bmm on buckets", f"{label}, complex64", partial(product, "bmm", complex_rows), devices=("cpu",))
+    for name in ("sum", "softmax"):
+        halves = Workload(WORKLOADS["proteins"].lengths, WORKLOADS["proteins"].row, torch.bfloat16)
+        yield Case(name, "proteins, bfloat16", partial(along, name, halves), devices=("cuda",))
     for name in ("sum", "max", "softmax", "cumsum"):
         for label, workload in SHAPES.items():
             yield Case(f"{name}, odd shapes", label, partial(along, name, workload))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import torch_ragged
 
 from .harness import Case, Contest
-from .workloads import log_normal
+from .workloads import WORKLOADS, log_normal
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -115,8 +115,61 @@ def training_step(
     return Contest({"python": ours}, {"padded": padded}, tolerance=1e-3, weighs=True)
 
 
+class BertLayer(nn.Module):
+    """A layer of BERT-base without dropout, for padded, ragged and torch.nested batches alike."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.projections = nn.ModuleList(nn.Linear(768, 768) for _ in range(3))
+        self.mix, self.first_norm, self.second_norm = nn.Linear(768, 768), nn.LayerNorm(768), nn.LayerNorm(768)
+        self.feed_forward = nn.Sequential(nn.Linear(768, 3072), nn.GELU(), nn.Linear(3072, 768))
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        heads = [project(x).unflatten(-1, (12, 64)).transpose(1, 2) for project in self.projections]
+        x = self.first_norm(x + self.mix(F.scaled_dot_product_attention(*heads, mask).transpose(1, 2).flatten(2)))
+        return self.second_norm(x + self.feed_forward(x))
+
+
+def bert_step(compiled: bool, device: str, trains: bool) -> Contest:
+    """Forward, backward and SGD under autocast. The compiler takes one layer at a time."""
+    lengths = WORKLOADS["text"].lengths()
+    ids = torch_ragged.nested_tensor([torch.randint(30_000, (n,)) for n in lengths], device=device)
+    padded_ids, real, longest = ids.to_padded_tensor(0), ~ids.padding_mask(), int(lengths.max())
+    with torch.device(device):
+        tokens, layers = nn.Embedding(30_000, 768), nn.ModuleList(BertLayer() for _ in range(12))
+    optimizer = torch.optim.SGD([*tokens.parameters(), *layers.parameters()], lr=0, fused=True)
+    runs = [torch.compile(layer, fullgraph=True) if compiled else layer for layer in layers]
+
+    def step(embed: Callable[[], Tensor], mask: Tensor | None, rows: Callable[[Tensor], Tensor]) -> Tensor:
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.bfloat16):
+            x = embed()
+            for run in runs:
+                x = run(x, mask)
+        output = rows(x)
+        output[:, 0].square().mean().backward()
+        optimizer.step()
+        return output.detach()
+
+    def jagged() -> Tensor:
+        return torch.nested.nested_tensor_from_jagged(tokens(ids.values()), ids.offsets(), None, 1, 1, longest)
+
+    unpad = partial(torch_ragged.ops.from_padded, offsets=ids.offsets(), total_length=len(ids.values()))
+    return Contest(
+        {"python": partial(step, lambda: tokens(ids), None, lambda x: x.values())},
+        {
+            "padded": partial(step, lambda: tokens(padded_ids), real[:, None, None], unpad),
+            "torch.nested": partial(step, jagged, None, lambda x: x.values()),
+        },
+        tolerance=0.05,
+    )
+
+
 def cases() -> Iterator[Case]:
-    yield Case("MiniLM", "512 paragraphs", embed_paragraphs, False, False)
+    yield Case("MiniLM", "512 paragraphs", embed_paragraphs, False, False, devices=("cpu",))
+    for compiled in (False, True):
+        name = "compiled" if compiled else "eager"
+        yield Case("BERT-base step", name, partial(bert_step, compiled), False, False, devices=("cuda",))
     for kind, lengths in {
         Encoder: partial(log_normal, 64, 60, 512),
         Recommender: partial(log_normal, 1024, 12, 200),

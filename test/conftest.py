@@ -1,10 +1,10 @@
 import contextlib
+import zlib
 
 import hypothesis
 import pytest
 import torch
-
-from torch_ragged._extension import _C
+from support import emulated
 
 # Importing torch's test helpers loads their hypothesis profile, so that must come before ours.
 with contextlib.suppress(ImportError):
@@ -29,9 +29,10 @@ def pytest_addoption(parser):
 @pytest.fixture(params=["cpu", "emulated", *(["cuda"] if torch.cuda.is_available() else [])])
 def target(request):
     """Whose kernels run. "emulated" is the CUDA code, run thread by thread on CPU tensors."""
-    _C.emulate_grid(2 if request.param == "emulated" else 0)
-    yield request.param
-    _C.emulate_grid(0)
+    # Half of the tests run the last thread first.
+    backwards = zlib.crc32(request.node.nodeid.encode()) % 2 == 1
+    with emulated(backwards=backwards) if request.param == "emulated" else contextlib.nullcontext():
+        yield request.param
 
 
 @pytest.fixture

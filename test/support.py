@@ -1,14 +1,17 @@
 """Inputs and comparisons that the tests share."""
 
+import contextlib
 import itertools
 import os
 import subprocess
 import sys
 
+import pytest
 import torch
 from hypothesis import strategies as st
 
 import torch_ragged
+from torch_ragged._extension import _C
 
 DTYPES = [
     getattr(torch, name)
@@ -24,6 +27,18 @@ WIDTHS = [torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.complex
 lengths_lists = st.lists(st.sampled_from([0, 0, 1, 1, 2, 3, 5, 17, 40]), max_size=40)
 row_shapes = st.sampled_from([(), (), (1,), (3,), (4,), (33,), (2, 3), (0,), (2, 1, 4)])
 layouts = st.sampled_from(["contiguous", "contiguous", "reversed", "gaps", "shifted", "expanded"])
+
+
+@contextlib.contextmanager
+def emulated(blocks=2, capability=0, backwards=True):
+    """CPU tensors take the CUDA code's path. A strided launch gets at most so many `blocks`."""
+    if not hasattr(_C, "emulate_grid") and os.environ.get("TORCH_RAGGED_EMULATOR") != "1":
+        pytest.skip("this build has no emulator; `make test` builds one")
+    _C.emulate_grid(blocks, capability, backwards)
+    try:
+        yield
+    finally:
+        _C.emulate_grid(0)
 
 
 def make(shape, dtype=torch.float32, device="cpu", layout="contiguous"):

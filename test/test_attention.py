@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, leaf, offsets_of
+from support import assert_same, emulated, leaf, offsets_of
 from torch.testing import assert_close
 
 from torch_ragged import ops
-from torch_ragged._extension import _C
 
 
 def band(queries, keys, window, causal, shift=0):
@@ -98,6 +97,64 @@ def test_gradcheck_with_dropout(device):
 
     inputs = [leaf(*shape, device=device) for shape in [(5, 2, 3), (7, 1, 3), (7, 1, 2), (3, 4)]]
     assert torch.autograd.gradcheck(attend, inputs)
+
+
+def kept_weights(attend, lengths, like):
+    """Which weights dropout keeps, as (items, heads, T, S). With one-hot values, the output is a run of the weights."""
+    offsets, width = offsets_of(lengths, like.device), like.shape[2]
+    places = ops.positions(offsets)[:, None, None] - torch.arange(width, device=like.device)
+    runs = [attend((places == first).to(like.dtype).expand_as(like)) for first in range(0, max(lengths), width)]
+    return ops.to_padded(torch.cat(runs, 2) != 0, offsets).transpose(1, 2)
+
+
+def check_dropout(device, dtype, lengths, width, options):
+    """Both passes must use one mask."""
+    q, k, v = inputs = [leaf(sum(lengths), heads, width, device=device, dtype=dtype) for heads in (4, 2, 2)]
+    offsets, causal, window = offsets_of(lengths, device), options.get("causal", False), options.get("window")
+
+    def attend(values):
+        torch.manual_seed(1)
+        return ops.attention(q, k, values, offsets, offsets, None, 0.25, causal, width**-0.5 / 2, window)
+
+    kept, outputs, counts = kept_weights(attend, lengths, v), [], torch.zeros(2, device=device)
+    for i, item in enumerate(zip(*[x.double().split(lengths) for x in inputs], strict=True)):
+        query, key, value = (x.repeat_interleave(4 // x.shape[1], 1).transpose(0, 1) for x in item)
+        n, seen = lengths[i], band(lengths[i], lengths[i], window, causal).to(device)
+        weights = (query @ key.mT * width**-0.5 / 2).masked_fill(~seen, -math.inf).softmax(2)
+        outputs.append((weights * kept[i, :, :n, :n] / 0.75 @ value).transpose(0, 1))
+        counts += torch.stack([kept[i].sum(), 4 * seen.sum()])
+    assert abs(counts[0] / counts[1] - 0.75) < 0.02
+    assert_near(attend(v), torch.cat(outputs), inputs)
+
+
+def assert_near(actual, exact, inputs):
+    """In norm, and so tight enough to find a fault in one item among several."""
+    weights = torch.randn_like(actual)
+    pairs = [(y, *torch.autograd.grad(y, inputs, weights.to(y.dtype))) for y in (actual, exact)]
+    allowed = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}[actual.dtype]
+    for ours, expected in zip(*pairs, strict=True):
+        assert (ours.double() - expected.double()).norm() <= allowed * expected.double().norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (40, 9)}], ids=str)
+def test_dropout_matches_each_item_with_the_same_mask(device, dtype, options):
+    check_dropout(device, dtype, [150, 0, 1, 33, 70], 40, options)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 400), (3, 2, 400, 400), (1, 2, 400, 1), "blocks"], ids=str)
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (30, 5)}], ids=str)
+def test_a_bias_on_items_that_are_cut_into_pieces(device, shape, options):
+    q_lengths, k_lengths = [397, 3, 290], [350, 5, 399]
+    q, k, v = leaf(690, 2, 4, device=device), leaf(754, 1, 4, device=device), leaf(754, 1, 3, device=device)
+    given = bias = leaf(*((3, 1, 400, 400) if shape == "blocks" else shape), device=device)
+    if shape == "blocks":
+        given = torch.cat([x[:, :n, :m].flatten(1) for x, n, m in zip(bias, q_lengths, k_lengths, strict=True)], 1)
+    offsets = offsets_of(q_lengths, device), offsets_of(k_lengths, device)
+    settings = "causal" in options, None, options.get("window"), None, None, shape == "blocks"
+    actual = ops.attention(q, k, v, *offsets, given, 0.0, *settings)
+    expected = each_item(q, k, v, q_lengths, k_lengths, bias, **options)
+    assert_same_with_gradients(actual, expected, [q, k, v, bias], 1e-10)
 
 
 def test_dropout_drops_each_weight_independently(device):
@@ -213,8 +270,8 @@ def fused_calls():
         return rows.masked_fill((other.diff() == 0).repeat_interleave(own.diff())[:, None, None], math.nan)[None]
 
     def efficient(q, k, v, bias, q_offsets, k_offsets, max_q, max_k, p, causal, with_logsumexp, *, scale):
-        calls.append("efficient")
-        assert q.shape[2] == k.shape[2] and p == 0 and with_logsumexp
+        calls.append("efficient" if with_logsumexp else "efficient, without logsumexp")
+        assert q.shape[2] == k.shape[2] and p == 0
         out, logsumexp = in_the_manner_of_torchs_kernels(
             q[0], k[0], v[0], q_offsets, k_offsets, (max_q, max_k), causal, scale
         )
@@ -238,10 +295,11 @@ def fused_calls():
     library.impl("_flash_attention_backward", flash_backward, "CPU")
     library.impl("_efficient_attention_forward", efficient, "CPU")
     library.impl("_efficient_attention_backward", efficient_backward, "CPU")
-    _C.emulate_grid(2, 90)
-    yield calls
-    _C.emulate_grid(0)
-    library._destroy()
+    try:
+        with emulated(capability=90):
+            yield calls
+    finally:
+        library._destroy()
 
 
 @pytest.mark.parametrize(
@@ -268,3 +326,10 @@ def test_a_gpu_gets_the_kernel_that_serves_the_call(fused_calls, dtype, cross, w
     actual = ops.attention(*inputs, offsets, others, None, 0.0, *settings)
     assert_same_with_gradients(actual, each_item(*inputs, q_lengths, k_lengths, **options), inputs, TOLERANCES[dtype])
     assert fused_calls == kernels * 2
+
+
+def test_the_padded_logsumexp_is_asked_for_only_to_train(fused_calls):
+    q, offsets = leaf(11, 2, 8, dtype=torch.float32), offsets_of([4, 7])
+    with torch.no_grad():
+        assert_close(ops.attention(q, q, q, offsets, offsets), each_item(q, q, q, [4, 7], [4, 7]))
+    assert fused_calls == ["efficient, without logsumexp"]

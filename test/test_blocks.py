@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from expecttest import assert_expected_inline
 from hypothesis import given
 from hypothesis import strategies as st
 from support import WIDTHS, assert_same, assert_same_training, check_gradients, leaf, make, padded_size
@@ -260,7 +259,7 @@ def test_a_damaged_file_raises(change):
 
 
 def test_printing():
-    assert_expected_inline(
+    pytest.importorskip("expecttest").assert_expected_inline(
         repr(nested.nested_tensor([[[1, 2]], [[3], [4]]])),
         """\
 RaggedTensor([

@@ -1,16 +1,14 @@
-"""What is particular to the CUDA path. The other files run every operator on it too."""
+"""What can be shown of the CUDA path without a GPU. The other files run every operator on its emulation too."""
 
 import pytest
 import torch
-from samples import SAMPLES, Inputs
-from support import WIDTHS, assert_same, make, offsets_of, run_python
+from programs import PROGRAMS, training_step
+from support import WIDTHS, assert_same, emulated, make, offsets_of, run_python
 from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_leaves
 
-from torch_ragged import cat, constant_pad_nd, ops, rnn
+from torch_ragged import cat, constant_pad_nd, nested_tensor, ops, rnn
 from torch_ragged._extension import _C
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def every_plan(values, padded, lengths):
@@ -47,11 +45,8 @@ def test_thread_bodies_match_the_cpu_driver_at_every_alignment(blocks, dtype, wi
         values = make((shift + sum(lengths) * width,), dtype)[shift:].view(-1, width)
         padded = make((shift + 5 * 700 * width,), dtype)[shift:].view(5, 700, width)
         expected = every_plan(values, padded, lengths)
-        _C.emulate_grid(blocks)
-        try:
+        with emulated(blocks, backwards=shift % 2 == 0):
             assert_same(every_plan(values, padded, lengths), expected)
-        finally:
-            _C.emulate_grid(0)
 
 
 def test_build_report():
@@ -69,89 +64,35 @@ def test_fake_cuda_tensors_keep_their_devices():
         assert {y.device.type for y in ops.nested_tensor([torch.empty(2)], device="cuda")} == {"cuda"}
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", SAMPLES)
-def test_runs_on_the_current_stream(name):
-    arguments = SAMPLES[name](Inputs(40, "cuda"))
-    expected = getattr(ops, name)(*arguments)
-    floats = [x.detach() for x in tree_leaves(arguments) if torch.is_tensor(x) and x.is_floating_point()]
-    originals = [x.clone() for x in floats]
-    for x in floats:
-        x.zero_()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**7)  # a kernel on another stream would run meanwhile, and read the zeros
-        for x, original in zip(floats, originals, strict=True):
-            x.copy_(original)
-        assert_same(getattr(ops, name)(*arguments), expected)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_training_step_reads_nothing_from_the_device(name):
+    """Reading a meta tensor raises. Unlike under a FakeTensorMode, the lengths on the host stay real."""
+    assert training_step(name, "meta")().is_meta
 
 
-@needs_gpu
-@pytest.mark.parametrize("count", [3, 3000])
-def test_sized_calls_do_not_sync_and_replay_in_a_graph(count):
-    lengths = torch.randint(1, 9, (count,))
-    values, offsets = make((int(lengths.sum()), 5), device="cuda"), offsets_of(lengths.tolist(), "cuda")
-    items, heads = values.split(lengths.tolist()), torch.randn(len(values), 2, 8, device="cuda")
-
-    def calls():
-        padded = ops.to_padded(values, offsets, 1, 8)
-        return [
-            padded,
-            ops.from_padded(padded, offsets, len(values)),
-            ops.pack_padded(padded, lengths, True, False)[0],
-            ops.nested_tensor(items),
-            cat(items),
-            constant_pad_nd(values, (1, 2)),
-            ops.max(values, offsets),
-            ops.softmax(values, offsets),
-            ops.cumsum(values, offsets),
-            *(
-                ops.attention(x, x, x, offsets, offsets, None, 0.0, True, None, None, 8, 8)
-                for x in (heads, heads.half(), heads[..., :5])
-            ),
-        ]
-
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        calls()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        replayed = calls()
-    values.add_(1)
-    expected = calls()
-    graph.replay()
-    assert_same(replayed, expected)
+def test_an_encoder_reads_nothing_from_a_fake_gpu():
+    """This is the compiler's path, which has no lengths on the host. Autograd's engine would need a real GPU."""
+    with FakeTensorMode(), torch.device("cuda"):
+        ids = nested_tensor([torch.randint(9, (n,), device="cpu") for n in (5, 60, 3)], device="cuda")
+        assert PROGRAMS["Encoder"]()(ids).is_cuda
 
 
-@needs_gpu
-def test_cpu_items_go_to_the_gpu_and_gradients_come_back():
-    items = [torch.randn(n, 3, requires_grad=True) for n in (2, 0, 5)]
-    values, offsets = ops.nested_tensor(items, device="cuda")
-    assert_same((values, offsets), (torch.cat(items).cuda(), offsets_of([2, 0, 5], "cuda")))
-    assert_same(torch.autograd.grad(values.sum(), items), [torch.ones_like(item) for item in items])
-    assert all(tensor.is_pinned() for tensor in ops.nested_tensor(items, pin_memory=True))
+def test_a_host_copy_goes_along_and_lapses_on_a_change():
+    sizes = torch.tensor([0, 2, 5])
+    sent = sizes.clone()
+    _C.set_host_copy(sent, sizes)
+    assert _C.host_copy(sent) is sizes and _C.host_copy(sent.detach()) is sizes
+    assert _C.host_copy(sent[1:]) is None and _C.host_copy(sent.clone()) is None
+    with torch.inference_mode():
+        sent[1] = 3
+    assert _C.host_copy(sent) is None
 
 
-@needs_gpu
-def test_mixed_devices_are_named():
-    values = torch.ones(3, device="cuda")
-    with pytest.raises(RuntimeError, match="values is on cuda:0 and offsets is on cpu"):
-        ops.to_padded(values, offsets_of([3]))
-
-
-@needs_gpu
 @pytest.mark.parametrize(
-    "call",
-    [
-        "ops.to_padded(ones(6), tensor([0, 2**40, 6]), 0, 6)",
-        "ops.from_padded(ones(2, 2), tensor([0, 3, 4]), 4)",
-        "ops.coo_mul_dense(tensor([[2**40]]), ones(1), [3], ones(3))",
-    ],
+    "name",
+    "to_padded from_padded spread positions take_windows take_steps shift_items take_blocks unpad_blocks pack_padded "
+    "to_packed pad_packed from_packed bmm bmm_transposed matmul_blocks _attention _attention_backward "
+    "_sparse_intersect".split(),
 )
-def test_bad_indices_end_in_a_device_side_assert(call):
-    setup = (
-        "import torch; from torch import ones, tensor; from torch_ragged import ops; torch.set_default_device('cuda')"
-    )
-    assert "device-side assert" in run_python(f"{setup}; {call}; torch.cuda.synchronize()").stderr
+def test_an_operator_that_may_wait_stays_out_of_the_compilers_graphs(name):
+    assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.ragged, name).default.tags

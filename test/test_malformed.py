@@ -9,12 +9,12 @@ import random
 import pytest
 import torch
 from samples import SAMPLES, Inputs
+from support import emulated
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_ragged as nested
 from torch_ragged import ops
-from torch_ragged._extension import _C
 
 CLEAR = (RuntimeError, ValueError, IndexError, TypeError)
 UNCLEAR = ("INTERNAL ASSERT", "bad_alloc", "bad optional", "std::", "vector::", "ArrayRef")
@@ -85,16 +85,13 @@ def spoilt(value, choose):
     return choose({float: [-1.0, 0.5, 2.0, float("inf")], str: ["", "left", "sum"]}.get(type(value), [*NUMBERS, None]))
 
 
-def outcome(call, emulated):
-    _C.emulate_grid(2 * emulated)
+def outcome(call):
     torch.default_generator.manual_seed(0)
     try:
         return tree_leaves(call())
     except CLEAR as error:
         assert str(error) and not any(word in str(error) for word in UNCLEAR), error
         return None
-    finally:
-        _C.emulate_grid(0)
 
 
 def malformed_call(seed):
@@ -108,10 +105,12 @@ def malformed_call(seed):
 
 
 def check(call):
-    on_cpu, emulated = outcome(call, False), outcome(call, True)
+    on_cpu = outcome(call)
+    with emulated():
+        on_grid = outcome(call)
     if on_cpu is not None and not any(x.is_meta for x in on_cpu):
-        assert emulated is not None, "only the CUDA kernels reject it"
-        torch.testing.assert_close(on_cpu, emulated, atol=2e-2, rtol=2e-2, equal_nan=True)
+        assert on_grid is not None, "only the CUDA kernels reject it"
+        torch.testing.assert_close(on_cpu, on_grid, atol=2e-2, rtol=2e-2, equal_nan=True)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -194,6 +194,22 @@ def test_threads_share_long_wide_and_many_items(device, name, lengths, width):
     assert_same(ours(name, values, offsets)[0], result)
 
 
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 1), (torch.float32, 12), (torch.float16, 136)], ids=str)
+def test_short_medium_and_long_items_in_one_batch(device, name, dtype, width):
+    """On a GPU these go to a team, to a block and to several blocks. Two long ones share a tile."""
+    long = 90_000 // min(width, 64)
+    lengths = [2, 3] * 700 + [long, long + 7, 2, long // 5, 300, long // 2] + [3] * 700
+    values = 1 + torch.randn(sum(lengths), width, device=device) / 300  # near 1, for the long products
+    values = ((values - 1) * 3000 if name == "var" else values).to(dtype).requires_grad_()
+    exact = values.detach().double().requires_grad_()
+    result, expected = ours(name, values, offsets_of(lengths, device))[0], per_item(name, exact.split(lengths))[0]
+    grad, tolerance = torch.rand_like(result), 2e-4 if dtype == torch.float32 else 1e-2
+    assert_close(result.double(), expected, atol=1e-7, rtol=tolerance)
+    wanted = torch.autograd.grad(expected, exact, grad.double())[0]
+    assert_close(torch.autograd.grad(result, values, grad)[0].double(), wanted, atol=tolerance, rtol=tolerance)
+
+
 def test_reverse_cumsum(device):
     lengths = [3, 0, 100_000, 1]
     values = make((sum(lengths), 2), torch.int64, device)

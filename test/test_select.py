@@ -183,3 +183,14 @@ def test_every_operator_rejects_bad_offsets(device, rejects_contents, name, faul
     inputs.offsets[3] = fault
     with rejects_contents("must not decrease"):
         getattr(ops, name)(*arguments)
+
+
+def test_the_gradient_of_gather_in_deterministic_mode(device):
+    values, offsets = leaf(9, 2, device=device), offsets_of([3, 2, 4], device)
+    index = torch.tensor([[0, 0], [0, 2], [0, 2], [1, 1], [1, 0], [3, 3], [3, 3], [0, 3], [3, 1]], device=device)
+    torch.use_deterministic_algorithms(True)
+    try:
+        for own in (index, index[:, 0]):
+            check_gradients(lambda x, own=own: ops.gather(x, offsets, own, offsets), values)
+    finally:
+        torch.use_deterministic_algorithms(False)

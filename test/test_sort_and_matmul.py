@@ -69,6 +69,37 @@ def test_products_match_each_item(device, lengths, inner, columns, layout, dtype
     assert_close(ops.bmm_transposed(values, offsets, other), expected.to(dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], ids=str)
+def test_integer_products_are_exact_and_wrap(device, dtype):
+    lengths, info = [40, 0, 3, 17], torch.iinfo(dtype)
+    values, matrices, other = (torch.randint(info.min, info.max, s, dtype=dtype) for s in [(60, 5), (4, 5, 3), (60, 3)])
+    items, offsets = values.split(lengths), offsets_of(lengths, device)
+    expected = torch.cat([x @ w for x, w in zip(items, matrices, strict=True)])
+    assert_same(ops.bmm(values.to(device), offsets, matrices.to(device)).cpu(), expected)
+    expected = torch.stack([x.T @ y for x, y in zip(items, other.split(lengths), strict=True)])
+    assert_same(ops.bmm_transposed(values.to(device), offsets, other.to(device)).cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    "lengths", [[3000] + [2] * 3000, list(range(600)), [2**n + 1 for n in range(13)] * 9], ids=["skewed", "even", "odd"]
+)
+def test_buckets_bound_the_padding_and_the_calls(lengths):
+    values, matrices = make((sum(lengths), 4), torch.cfloat), make((len(lengths), 4, 4), torch.cfloat)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        ops.bmm(values, offsets_of(lengths), matrices)
+    shapes = [event.input_shapes[0] for event in profile.events() if event.name == "aten::bmm"]
+    assert 1 < len(shapes) <= 2 * max(lengths).bit_length()
+    assert sum(lengths) <= sum(items * rows for items, rows, _ in shapes) < 2 * sum(lengths)
+
+
+@pytest.mark.parametrize("k", [2, 40])
+def test_sorting_one_huge_item_among_small_ones(device, k):
+    lengths = [50, 40_000, 41]
+    values = make((sum(lengths), 4), device=device)
+    expected = [item.sort(dim=0, descending=True, stable=True).indices[:k] for item in values.split(lengths)]
+    assert_same(ops.topk(values, offsets_of(lengths, device), k)[1], torch.stack(expected))
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_product_gradients(device, dtype):
     offsets = offsets_of([2, 0, 3], device)

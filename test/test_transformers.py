@@ -31,7 +31,7 @@ DECODERS = {"gpt2", "llama", "mistral", "qwen2", "qwen3"}
 def tiny(family, head="", **options):
     head = ("ForCausalLM" if family in DECODERS else "ForMaskedLM") if head == "LM" else head
     settings = {"vocab_size": 30, "pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": 2, "initializer_range": 0.3}
-    config = hf.AutoConfig.for_model(family, **CONFIGS[family], **settings, **options)
+    config = hf.AutoConfig.for_model(family, **CONFIGS[family] | settings | options)
     return getattr(hf, f"AutoModel{head}").from_config(config).double().eval()
 
 

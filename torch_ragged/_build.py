@@ -39,13 +39,18 @@ def extension(name: str, folder: Path) -> Extension:
     nvcc = ["-O3", "--extended-lambda", "--threads=0"]
     if os.environ.get("TORCH_RAGGED_WERROR") == "1":
         compiler.append("/WX" if windows else "-Werror")
-        nvcc.append("--Werror=all-warnings")
+        nvcc += ["--Werror=all-warnings", "-Xptxas=--warn-on-spills,--warning-as-error"]
     linker = []
     if os.environ.get("TORCH_RAGGED_SANITIZE") == "1":
         linker = ["-fsanitize=address,undefined"]
         compiler += [*linker, "-O1", "-g1", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
     sources = sorted(folder.rglob("*.cpp"))
     macros = [("RAGGED_TORCH_VERSION", torch.__version__), ("TORCH_ASSERT_ONLY_METHOD_OPERATORS", "1")]
+    folders = [folder]
+    if os.environ.get("TORCH_RAGGED_EMULATOR") == "1" and (tests := folder.with_name("test")).exists():
+        folders.append(tests)  # it runs the CUDA kernels on the host, for the tests alone
+        sources = sorted(tests.glob("emulator/*.cpp")) + sources
+        macros.append(("RAGGED_WITH_EMULATOR", "1"))
     kind = cpp_extension.CppExtension
     if toolkit := find_toolkit():
         cpp_extension.CUDA_HOME, version = toolkit
@@ -60,8 +65,8 @@ def extension(name: str, folder: Path) -> Extension:
     return kind(
         name,
         [str(source) for source in sources],
-        include_dirs=[str(folder.resolve())],
-        depends=[str(path) for pattern in ("*.h", "*.cu") for path in folder.rglob(pattern)],
+        include_dirs=[str(each.resolve()) for each in folders],
+        depends=[str(path) for each in folders for pattern in ("*.h", "*.cu") for path in each.rglob(pattern)],
         define_macros=macros,
         extra_link_args=linker,
         extra_compile_args={"cxx": compiler + openmp + system, "nvcc": nvcc},

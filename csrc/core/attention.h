@@ -31,11 +31,22 @@ struct Pairs {
 
   RAGGED_INLINE bool in_blocks() const { return blocks.starts.data != nullptr; }
 
+  // All that the places of one query have in common.
+  struct Line {
+    int64_t start, first_key;
+  };
+
+  RAGGED_INLINE Line line(int64_t item, int64_t head, int64_t query) const {
+    return {item * strides[0] + head * strides[1] + greater(lesser(query, sizes[2] - 1), 0) * strides[2],
+            in_blocks() ? blocks[item] + query * keys.length(item) : 0};
+  }
+
   // A GPU checks sizes while it already uses them, so the place is kept inside the tensor.
+  RAGGED_INLINE int64_t place(const Line& line, int64_t key) const {
+    return line.start + greater(lesser(line.first_key + key, sizes[3] - 1), 0) * strides[3];
+  }
   RAGGED_INLINE int64_t place(int64_t item, int64_t head, int64_t query, int64_t key) const {
-    if (in_blocks()) key += blocks[item] + query * keys.length(item);
-    return item * strides[0] + head * strides[1] + greater(lesser(query, sizes[2] - 1), int64_t{0}) * strides[2] +
-           greater(lesser(key, sizes[3] - 1), int64_t{0}) * strides[3];
+    return place(line(item, head, query), key);
   }
 };
 
@@ -61,10 +72,37 @@ struct Dropout {
   }
 };
 
-struct Attention {
+// How the products of queries and keys become weights.
+struct Weighting {
   Offsets queries;
   Offsets keys;
   int64_t heads;
+  Pairs mask;
+  // Query i of an item sees its keys from i - left to i + right.
+  int64_t left;
+  int64_t right;
+  double scale;
+  Dropout dropout;
+};
+
+// Some scores of `count` items, as contiguous tensors of shape (count, heads, rows, columns). Those that are read are
+// float or double, and those that are written have `dtype`. One that is written may be the one before it here.
+struct Scores : Weighting {
+  const int64_t* items;
+  int64_t count;
+  int64_t first_query, rows;
+  int64_t first_key, columns;
+  c10::ScalarType dtype;
+  const void* products;
+  void* weights;
+  // In the backward pass: the gradients of the weights, of the products, and if wanted of the mask. The last is float
+  // or double. Unless it is in blocks, it has the shape of the others.
+  const void* grads;
+  void* slopes;
+  Pairs mask_grad;
+};
+
+struct Attention : Weighting {
   int64_t key_heads;
   int64_t width;
   int64_t value_width;
@@ -72,12 +110,6 @@ struct Attention {
   Heads query;
   Heads key;
   Heads value;
-  Pairs mask;
-  // Query i of an item sees its keys from i - left to i + right.
-  int64_t left;
-  int64_t right;
-  double scale;
-  Dropout dropout;
   Heads out;
   // Two numbers: a weight is exp(score - first) * second. One logsumexp would lose the sum beside a huge bias.
   Heads statistics;
@@ -90,7 +122,7 @@ struct AttentionGrads {
   Heads query;
   Heads key;
   Heads value;
-  // Zeroed. Where items or heads share the mask, the CPU has `copies` of it, one for each thread that adds to it.
+  // Zeroed. Where items or heads share the mask, there are `copies` of it, one for each thread that adds to it.
   Pairs mask;
   int64_t copies;
 };

@@ -2,6 +2,7 @@
 
 #include <c10/util/safe_numerics.h>
 
+#include "core/host_copy.h"
 #include "core/kernels.h"
 
 namespace ragged {
@@ -96,7 +97,7 @@ CheckedOffsets::CheckedOffsets(const char* op, const Tensor& offsets, std::optio
   starts = vector;
   items = vector.size() - 1;
   if (!rows && !checks_on_host(tensor.device())) {
-    const Tensor on_host = tensor.cpu();
+    const Tensor on_host = read_on_host(op, tensor);
     total = on_host[items].item<int64_t>();
     check_host_offsets(op, name, {{on_host.const_data_ptr(), starts.narrow}, items, total});
     return;
@@ -109,12 +110,12 @@ CheckedOffsets::CheckedOffsets(const char* op, const Tensor& offsets, std::optio
 CheckedOffsets::CheckedOffsets(const char* op, const Tensor& values, const Tensor& offsets)
     : CheckedOffsets(op, offsets, checked_row_count(op, values, offsets)) {}
 
-void CheckedOffsets::check_on_device() const {
-  if (!checks_on_host(tensor.device())) On(tensor.device())->items.check(*this);
+void CheckedOffsets::check_on_device(Limits limits, int32_t* narrowed) const {
+  if (!checks_on_host(tensor.device())) On(tensor.device())->items.check(*this, limits, narrowed);
 }
 
 int64_t CheckedOffsets::longest(const char* op) const {
-  const Tensor on_host = tensor.is_cpu() ? tensor : tensor.cpu();
+  const Tensor on_host = read_on_host(op, tensor);
   const Offsets offsets{{on_host.const_data_ptr(), starts.narrow}, items, total};
   if (!checks_on_host(tensor.device())) check_host_offsets(op, "offsets", offsets);
   int64_t longest = 0;

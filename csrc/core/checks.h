@@ -62,14 +62,14 @@ struct IndexVector : Indices {
 
 // Offsets that are checked at once on the CPU. On a GPU, the kernel that reads them checks them.
 struct CheckedOffsets : Offsets {
-  // Without `total`, the last offset stands for it, which costs a GPU a sync.
+  // Without `total`, the last offset stands for it, which costs a GPU a sync unless there is a host copy.
   CheckedOffsets(const char* op, const Tensor& offsets, std::optional<int64_t> total, const char* name = "offsets");
   // For the rows of `values`.
   CheckedOffsets(const char* op, const Tensor& values, const Tensor& offsets);
 
   // For kernels that do not check them as they go. Does nothing on the CPU.
-  void check_on_device() const;
-  // Costs a GPU a sync.
+  void check_on_device(Limits limits = {}, int32_t* narrowed = nullptr) const;
+  // Costs a GPU a sync, unless there is a host copy.
   int64_t longest(const char* op) const;
   // Raises on the CPU if an item has more than `limit` rows.
   void check_lengths(const char* op, int64_t limit, const char* limit_name, const char* advice) const;

@@ -14,6 +14,7 @@ struct Batch {
   int64_t width;
   c10::ScalarType dtype;
   const void* values;
+  Limits limits{};
 };
 
 enum class Reduction : int64_t { kSum, kProd, kMax, kMin, kMean, kLogSumExp, kVar };
@@ -64,28 +65,10 @@ struct Lookup {
   }
 };
 
-// Every device has these. They take floating-point types, int64 and uint8.
+// Where a device leaves a slot null, the operator is composed of other kernels or of torch's.
 struct ItemKernels {
-  // Float, double and int64 only. Floats add up in double.
-  void (*cumsum)(const Batch& batch, bool reverse, void* out);
-  void (*matmul)(const Products& products);
-  void (*matmul_blocks)(const BlockProducts& products);
-  // On a GPU only: a sum, product, max or min into double, int64 or complex double. The rest is composed from it.
-  void (*fold)(Reduction reduction, const Batch& batch, void* out);
-  // On a GPU only: asserts that the offsets are valid.
-  void (*check)(Offsets offsets);
-};
-
-struct AttentionKernels {
-  void (*forward)(const Attention& attention);
-  void (*backward)(const Attention& attention, const AttentionGrads& grads);
-};
-
-// The CPU's fused kernels, built for each instruction set.
-struct VectorKernels {
-  ItemKernels items;
-  SparseKernels sparse;
-  AttentionKernels attention;
+  // The kernels down to `sort` take floating-point types, and where it makes sense int64 and uint8. On a GPU they also
+  // assert that the offsets are valid and keep their limits.
   // Integer sums and products are int64; all else has the values' dtype. `indices` may be null.
   void (*reduce)(Reduction reduction, const Batch& batch, double correction, void* out, int64_t* indices);
   void (*reduce_backward)(Reduction reduction, const Batch& batch, double correction, const void* result,
@@ -93,22 +76,33 @@ struct VectorKernels {
   void (*softmax)(const Batch& batch, bool log, void* out);
   // The values of `batch` are the forward result.
   void (*softmax_backward)(const Batch& batch, bool log, const void* grad, void* out);
+  // The CPU takes float, double and int64 only.
+  void (*cumsum)(const Batch& batch, bool reverse, void* out);
   // Any real dtype. With k >= 0 the outputs have k rows an item. `out` may be null.
   void (*sort)(const Batch& batch, bool descending, int64_t k, void* out, int64_t* indices);
+
+  // For an index that is out of range these return false on the CPU; a GPU asserts. The first takes any dtype, the
+  // second float, double and their complex forms. For it, `batch` describes `out`, and its values are those to add, a
+  // row for each row of the lookup.
+  bool (*gather_elements)(const Batch& batch, const Lookup& lookup, void* out);
+  bool (*scatter_add)(const Batch& batch, const Lookup& lookup, void* out);
+
+  // On the CPU only. The first copies item i to the rows from firsts[i] on, and clears the rest of the `total`. It
+  // returns false, with nothing written, if items overlap there or do not fit.
+  bool (*place_items)(const Batch& batch, Indices firsts, int64_t total, void* out);
+  void (*matmul)(const Products& products);
+  void (*matmul_blocks)(const BlockProducts& products);
+
+  // On a GPU only: asserts that the offsets are valid and keep the limits. It copies them to `narrowed`, if given.
+  void (*check)(Offsets offsets, Limits limits, int32_t* narrowed);
 };
 
-namespace cpu {
+struct AttentionKernels {
+  // On the CPU only.
+  void (*forward)(const Attention& attention);
+  void (*backward)(const Attention& attention, const AttentionGrads& grads);
+  // On a GPU only, whose matrix products are torch's.
+  void (*weigh)(const Scores& scores);
+};
 
-const VectorKernels& vector_kernels();
-
-// These return false if an index is out of range. The first takes any dtype, the second float, double and their complex
-// forms. For it, `batch` describes `out`, and its values are those to add, a row for each row of the lookup.
-bool gather_elements(const Batch& batch, const Lookup& lookup, void* out);
-bool scatter_add(const Batch& batch, const Lookup& lookup, void* out);
-
-// Copies item i to the rows from firsts[i] on, and clears the rest of the `total`. Returns false, with nothing written,
-// if items overlap there or do not fit.
-bool place_items(const Batch& batch, Indices firsts, int64_t total, void* out);
-
-}  // namespace cpu
 }  // namespace ragged

@@ -1,15 +1,13 @@
 #include "core/kernels.h"
 
-#include <atomic>
-
 namespace ragged {
 namespace {
 
-std::atomic<int64_t> grid_blocks{0};
-std::atomic<int> grid_capability{0};
-
 const Kernels& kernels_of(c10::Device device) {
-  if (device.is_cpu()) return emulated_blocks() ? emulated::kernels() : cpu::kernels();
+  if (checks_on_host(device)) return cpu::kernels();
+#ifdef RAGGED_WITH_EMULATOR
+  if (device.is_cpu()) return emulated::kernels();
+#endif
   TORCH_CHECK(device.is_cuda(), "torch_ragged runs on the CPU and on CUDA, but got a tensor on ", device, ".");
 #ifdef RAGGED_WITH_CUDA
   return cuda::kernels();
@@ -26,20 +24,21 @@ On::On(c10::Device device) : kernels_(&kernels_of(device)) {
   if (!device.is_cpu()) guard_.reset_device(device);
 }
 
-void emulate_grid(int64_t blocks, int capability) {
-  grid_blocks = blocks;
-  grid_capability = capability;
-}
-
-int compute_capability(c10::Device device) {
+int compute_capability([[maybe_unused]] c10::Device device) {
 #ifdef RAGGED_WITH_CUDA
   if (device.is_cuda()) return cuda::compute_capability(device.index());
 #endif
-  return device.is_cpu() ? grid_capability.load(std::memory_order_relaxed) : 0;
+#ifdef RAGGED_WITH_EMULATOR
+  if (device.is_cpu()) return emulation().capability;
+#endif
+  return 0;
 }
 
-int64_t emulated_blocks() {
-  return grid_blocks.load(std::memory_order_relaxed);
+bool is_capturing([[maybe_unused]] c10::Device device) {
+#ifdef RAGGED_WITH_CUDA
+  if (device.is_cuda()) return cuda::is_capturing(device.index());
+#endif
+  return false;
 }
 
 }  // namespace ragged

@@ -27,6 +27,7 @@ const Kernels& kernels();
 namespace cuda {
 const Kernels& kernels();
 int compute_capability(int device);
+bool is_capturing(int device);
 }  // namespace cuda
 namespace emulated {
 const Kernels& kernels();
@@ -43,16 +44,28 @@ class On {
   c10::OptionalDeviceGuard guard_;
 };
 
-// For tests: with a positive number, CPU tensors take the CUDA code's path, on a grid of at most so many blocks.
-void emulate_grid(int64_t blocks, int capability);
-int64_t emulated_blocks();
-
 // Of a GPU, as in 86 for 8.6. It is 0 for other devices.
 int compute_capability(c10::Device device);
 
+// Whether the device's current stream is being captured into a CUDA graph.
+bool is_capturing(c10::Device device);
+
+#ifdef RAGGED_WITH_EMULATOR
+// In a build for the tests, CPU tensors take the CUDA code's path while `blocks` is positive (see test/emulator).
+struct Emulation {
+  int64_t blocks;  // the most for a launch whose threads stride over its work
+  int capability;
+  bool backwards;  // whether the last thread and block run first
+};
+Emulation& emulation();
+#endif
+
 // Whether the contents of index arrays on `device` are checked before a kernel runs, or by the kernel.
 inline bool checks_on_host(c10::Device device) {
-  return device.is_cpu() && emulated_blocks() == 0;
+#ifdef RAGGED_WITH_EMULATOR
+  if (emulation().blocks > 0) return false;
+#endif
+  return device.is_cpu();
 }
 
 }  // namespace ragged

@@ -77,4 +77,10 @@ struct Offsets {
   }
 };
 
+// How many rows an item may have.
+struct Limits {
+  int64_t shortest = 0;
+  int64_t longest = INT64_MAX;
+};
+
 }  // namespace ragged

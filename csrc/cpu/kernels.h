@@ -7,7 +7,18 @@
 
 namespace ragged::cpu {
 
+// Those that are built for each instruction set.
+struct VectorKernels {
+  ItemKernels items;
+  SparseKernels sparse;
+  AttentionKernels attention;
+};
+
+const VectorKernels& vector_kernels();
 CopyKernels copy_kernels();
+bool gather_elements(const Batch& batch, const Lookup& lookup, void* out);
+bool scatter_add(const Batch& batch, const Lookup& lookup, void* out);
+bool place_items(const Batch& batch, Indices firsts, int64_t total, void* out);
 
 // Calls `body(begin, end)` on one share of [0, count) per thread, of at least `grain` each. It takes a function_ref
 // so that at::parallel_for is compiled once.

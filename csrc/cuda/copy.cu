@@ -1,13 +1,11 @@
 // The CUDA driver of the copy engine. A thread writes the output in aligned chunks of 16 bytes, and a warp's chunks
 // are adjacent. A thread asks the plan again only when it leaves the stretch that it last found.
-#include "cuda/launch.h"
+#include "cuda/elements.h"
 
 namespace ragged::RAGGED_GRID {
 namespace copying {
 
-struct alignas(16) Chunk {
-  uint64_t low, high;
-};
+using Chunk = Packet<uint64_t, 2>;
 
 constexpr int kChunksPerThread = 4;  // in one tile
 
@@ -104,27 +102,16 @@ void copy_words(const P& plan, const Output& output) {
 
 void copy(const Plan& any_plan, const Output& output) {
   const auto by_width = [&](const auto& plan) {
-    switch (output.element_bytes) {
-      case 1:
-        return copy_words<uint8_t>(plan, output);
-      case 2:
-        return copy_words<uint16_t>(plan, output);
-      case 4:
-        return copy_words<uint32_t>(plan, output);
-      case 8:
-        return copy_words<uint64_t>(plan, output);
-      default:
-        return copy_words<Chunk>(plan, output);
-    }
+    with_word(output.element_bytes, [&](auto zero) { copy_words<decltype(zero)>(plan, output); });
   };
   std::visit(by_width, any_plan);
 }
 
 bool invert(Indices permutation, int64_t count, int64_t* inverse) {
-  for_each(count, [=] RAGGED_DEVICE(int64_t i) {
+  for_each(count, [=] RAGGED_LAMBDA(int64_t i) {
     if (within(permutation[i], count)) inverse[permutation[i]] = i;
   });
-  for_each(count, [=] RAGGED_DEVICE(int64_t i) {
+  for_each(count, [=] RAGGED_LAMBDA(int64_t i) {
     RAGGED_ASSERT(within(permutation[i], count) && inverse[permutation[i]] == i, "indices must be a permutation");
   });
   return true;

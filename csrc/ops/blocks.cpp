@@ -198,11 +198,11 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
       pad_blocks_with_history);
   Operator<unpad_blocks>::define(
       library, "unpad_blocks(Tensor padded, Tensor sizes, int dim, SymInt? total_length=None) -> Tensor",
-      unpad_blocks_with_history);
+      unpad_blocks_with_history, {kMayWait});
   Operator<take_blocks>::define(
       library,
       "take_blocks(Tensor values, Tensor starts, Tensor sizes, Tensor strides, SymInt? total_length=None) -> Tensor",
-      take_blocks_with_history);
+      take_blocks_with_history, {kMayWait});
   define_composite(library, "join_blocks(Tensor[] tensors, int[] dims) -> Tensor", join_blocks);
 }
 

@@ -1,5 +1,5 @@
-#include "ops/fused_attention.h"
-
+// torch's variable-length attention kernels for CUDA. They run inside our operator, since the compiler mistakes their
+// strides and arguments, and which of them serves a call depends on its sizes.
 #include <ATen/ops/_efficient_attention_backward.h>
 #include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_backward.h>
@@ -7,6 +7,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 
+#include "ops/attention_call.h"
 #include "ops/items.h"
 
 namespace ragged {
@@ -15,12 +16,18 @@ namespace {
 constexpr int64_t kMaxItems = 65535;  // they are a dim of the grid
 constexpr int64_t kTileRows = 128;
 
-// The queries or the keys, as those kernels take them.
+int64_t longest_of(const AttentionSide& side) {
+  return side.max_length ? lesser(*side.max_length, side.offsets.total) : side.offsets.longest("attention");
+}
+
+// The queries or the keys, as those kernels take them. They trust their offsets, so they get a copy that stays inside.
 struct Side {
-  Side(const Tensor& rows, const Tensor& given, std::optional<int64_t> limit)
-      : offsets(given.to(at::kInt).contiguous()),
-        total(rows.size(0)),
-        longest(limit ? lesser(*limit, total) : CheckedOffsets("attention", rows, given).longest("attention")) {}
+  Side(const AttentionSide& given, int64_t its_longest, int64_t limit)
+      : offsets(given.offsets.tensor.new_empty(given.offsets.items + 1, at::kInt)),
+        total(given.offsets.total),
+        longest(its_longest) {
+    given.offsets.check_on_device({0, limit}, offsets.mutable_data_ptr<int32_t>());
+  }
 
   Tensor offsets;
   int64_t total;
@@ -29,14 +36,14 @@ struct Side {
 
 // The kernels read 16 bytes at a time.
 Tensor aligned(const Tensor& rows) {
-  const bool fits = rows.stride(2) == 1 && rows.stride(1) % 8 == 0 && rows.stride(0) % 8 == 0 &&
-                    reinterpret_cast<uintptr_t>(rows.const_data_ptr()) % 16 == 0;
-  return fits ? rows : rows.clone(at::MemoryFormat::Contiguous);
+  const bool is_aligned = rows.stride(2) == 1 && rows.stride(1) % 8 == 0 && rows.stride(0) % 8 == 0 &&
+                          reinterpret_cast<uintptr_t>(rows.const_data_ptr()) % 16 == 0;
+  return is_aligned ? rows : rows.clone(at::MemoryFormat::Contiguous);
 }
 
 // Their backward passes keep a float for each element of so many rows of queries an item.
 bool workspace_fits(const AttentionCall& call, int64_t rows) {
-  const double elements = 1.0 * (call.query_offsets.numel() - 1) * rows * call.query.size(1) * call.query.size(2);
+  const double elements = 1.0 * call.queries.offsets.items * rows * call.query.size(1) * call.query.size(2);
   return elements <= greater(1 << 28, 16 * call.query.numel());
 }
 
@@ -45,7 +52,7 @@ enum class Kernel { kNone, kFlash, kEfficient };
 // It depends on nothing that can change between the two passes.
 Kernel kernel_for(const AttentionCall& call) {
   const int capability = compute_capability(call.query.device());
-  if (capability == 0 || call.query_offsets.numel() - 1 > kMaxItems) return Kernel::kNone;
+  if (capability == 0 || call.mask || call.queries.offsets.items > kMaxItems) return Kernel::kNone;
   for (const Tensor* rows : {&call.query, &call.key, &call.value}) {
     if (rows->size(2) % 8 != 0 || rows->numel() == 0 || rows->numel() > INT32_MAX / 4) return Kernel::kNone;
   }
@@ -66,10 +73,12 @@ Kernel kernel_for(const AttentionCall& call) {
 }
 
 struct Fused {
-  explicit Fused(const AttentionCall& given)
+  Fused(const AttentionCall& given, int64_t longest_queries)
       : call(given),
-        queries(call.query, call.query_offsets, call.max_query_length),
-        keys(call.self ? queries : Side(call.key, call.key_offsets, call.max_key_length)),
+        shares_offsets(call.self && call.query.size(0) == call.key.size(0)),
+        queries(call.queries, longest_queries,
+                lesser(call.queries.limits.longest, shares_offsets ? call.keys.limits.longest : INT64_MAX)),
+        keys(shares_offsets ? queries : Side(call.keys, longest_of(call.keys), call.keys.limits.longest)),
         causal(call.left < 0 && call.right == 0),
         left(lesser(call.left, INT32_MAX / 4)),
         right(lesser(call.right, INT32_MAX / 4)) {}
@@ -96,6 +105,7 @@ struct Fused {
   }
 
   const AttentionCall& call;
+  bool shares_offsets;
   Side queries;
   Side keys;
   bool causal;
@@ -103,10 +113,15 @@ struct Fused {
   int64_t right;
 };
 
+// The backward pass reads the first of the two.
 Tensor statistics_from(const Tensor& logsumexp) {
-  const Tensor statistics = logsumexp.new_ones({logsumexp.size(0), logsumexp.size(1), 2});
-  statistics.select(2, 0).copy_(logsumexp);
-  return statistics;
+  return logsumexp.unsqueeze(2).expand({-1, -1, 2}).contiguous();
+}
+
+// The memory-efficient kernel pads its logsumexp and its workspace to the longest item. Where that is too much, the
+// forward pass keeps no logsumexp, and the backward pass goes to buckets.
+bool trains_efficiently(const AttentionCall& call, int64_t longest) {
+  return workspace_fits(call, longest + kTileRows);
 }
 
 }  // namespace
@@ -114,7 +129,9 @@ Tensor statistics_from(const Tensor& logsumexp) {
 std::optional<AttentionResult> fused_attention(const AttentionCall& call) {
   const Kernel kernel = kernel_for(call);
   if (kernel == Kernel::kNone) return std::nullopt;
-  const Fused f(call);
+  const int64_t longest = longest_of(call.queries);
+  const bool keeps_logsumexp = kernel == Kernel::kEfficient && call.trains && trains_efficiently(call, longest);
+  const Fused f(call, longest);
   if (kernel == Kernel::kFlash) {
     // At a longest length of 1, it would take each item to have exactly one query.
     const auto [out, logsumexp, random_state, unused, debug] = at::_flash_attention_forward(
@@ -124,17 +141,22 @@ std::optional<AttentionResult> fused_attention(const AttentionCall& call) {
   }
   const auto results = at::_efficient_attention_forward(
       f.batched(call.query), f.batched(call.key), f.batched(call.value), std::nullopt, f.queries.offsets,
-      f.keys.offsets, f.queries.longest, f.keys.longest, 0, f.causal, /*compute_log_sumexp=*/true, call.scale);
-  return AttentionResult{f.unbatched(std::get<0>(results), f.queries, f.keys, call.query.size(1)),
-                         statistics_from(std::get<1>(results).index(f.places())), call.query.new_zeros({2}, at::kLong)};
+      f.keys.offsets, f.queries.longest, f.keys.longest, 0, f.causal, keeps_logsumexp, call.scale);
+  const Tensor statistics = keeps_logsumexp
+                                ? statistics_from(std::get<1>(results).index(f.places()))
+                                : call.query.new_zeros({f.queries.total, call.query.size(1), 2}, at::kFloat);
+  return AttentionResult{f.unbatched(std::get<0>(results), f.queries, f.keys, call.query.size(1)), statistics,
+                         call.query.new_zeros({2}, at::kLong)};
 }
 
-std::optional<std::array<Tensor, 3>> fused_attention_backward(const AttentionCall& call, const AttentionResult& result,
-                                                              const Tensor& grad) {
+std::optional<AttentionGradients> fused_attention_backward(const AttentionCall& call, const AttentionResult& result,
+                                                           const Tensor& grad) {
   const Kernel kernel = kernel_for(call);
   if (kernel == Kernel::kNone) return std::nullopt;
-  const Fused f(call);
-  if (!workspace_fits(call, kernel == Kernel::kFlash ? kTileRows : f.queries.longest + kTileRows)) return std::nullopt;
+  const int64_t longest = longest_of(call.queries);
+  if (!(kernel == Kernel::kFlash ? workspace_fits(call, kTileRows) : trains_efficiently(call, longest)))
+    return std::nullopt;
+  const Fused f(call, longest);
   const Tensor logsumexp = result.statistics.select(2, 0), out = aligned(result.out.contiguous());
   if (kernel == Kernel::kFlash) {
     const Tensor state = result.random_state.view(at::kUInt64);
@@ -142,7 +164,7 @@ std::optional<std::array<Tensor, 3>> fused_attention_backward(const AttentionCal
         aligned(grad.contiguous()), aligned(call.query), aligned(call.key), aligned(call.value), out,
         logsumexp.t().contiguous(), f.queries.offsets, f.keys.offsets, greater(f.queries.longest, 2), f.keys.longest,
         call.dropout, f.causal, state, state.new_empty({}), call.scale, f.left, f.right);
-    return {{query.contiguous(), key.contiguous(), value.contiguous()}};
+    return {{query.contiguous(), key.contiguous(), value.contiguous(), {}}};
   }
   const int64_t items = f.queries.offsets.numel() - 1, heads = call.query.size(1), key_heads = call.key.size(1);
   Tensor padded = logsumexp.new_full({items, heads, divide_up(f.queries.longest, 32) * 32}, INFINITY);
@@ -152,8 +174,10 @@ std::optional<std::array<Tensor, 3>> fused_attention_backward(const AttentionCal
       f.batched(grad.contiguous()), f.batched(call.query), f.batched(call.key), f.batched(call.value), std::nullopt,
       out.unsqueeze(0), f.queries.offsets, f.keys.offsets, f.queries.longest, f.keys.longest,
       padded.index_put_(f.places(), logsumexp), 0, no_seed, no_seed, f.causal, false, call.scale, /*num_splits_key=*/1);
-  return {{f.unbatched(query, f.queries, f.keys, heads), f.unbatched(key, f.keys, f.queries, key_heads),
-           f.unbatched(value, f.keys, f.queries, key_heads)}};
+  return {{f.unbatched(query, f.queries, f.keys, heads),
+           f.unbatched(key, f.keys, f.queries, key_heads),
+           f.unbatched(value, f.keys, f.queries, key_heads),
+           {}}};
 }
 
 }  // namespace ragged

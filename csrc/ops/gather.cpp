@@ -1,9 +1,9 @@
 // Taking rows or elements of each item by index, and the adjoint, which adds them back.
+#include <ATen/Context.h>
 #include <ATen/OpMathType.h>
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/where.h>
-#include <c10/util/llvmMathExtras.h>
 
 #include "ops/copying.h"
 #include "ops/items.h"
@@ -80,22 +80,12 @@ Tensor gather_rows(const Tensor& values, const MaybeTensor& offsets, const Tenso
   const CheckedLookup lookup(values, values.size(0), offsets, index, index_offsets, bounds);
   const bool on_host = checks_on_host(values.device());
   const int64_t width = elements_from(values, 1);
-  if (lookup.per_element && !on_host) {
-    const Tensor rows = lookup.batch_rows();
-    if (values.size(0) == 0) return values.new_zeros(index.sizes());
-    // By element width, since CUDA's gather lacks some dtypes.
-    constexpr at::ScalarType kByWidth[] = {at::kChar, at::kShort, at::kInt, at::kLong, at::kComplexDouble};
-    const Tensor bits = values.view(kByWidth[c10::llvm::Log2_64(values.itemsize())]);
-    return bits.gather(0, rows.clamp_max(values.size(0) - 1))
-        .masked_fill_(rows.eq(values.size(0)), 0)
-        .contiguous()
-        .view(values.scalar_type());
-  }
   Tensor output = allocate(lookup.op, shape_of({index.size(0)}, values, 1), values.options());
-  if (on_host && (lookup.per_element || width == 1) && width > 0) {
+  if ((lookup.per_element || width == 1) && width > 0) {
     const Tensor dense = dense_as(values, values.scalar_type());
-    if (!cpu::gather_elements({lookup.items, width, dense.scalar_type(), dense.const_data_ptr()}, lookup,
-                              output.mutable_data_ptr()))
+    if (!On(values.device())
+             ->items.gather_elements({lookup.items, width, dense.scalar_type(), dense.const_data_ptr()}, lookup,
+                                     output.mutable_data_ptr()))
       lookup.check_range();
     return output;
   }
@@ -116,8 +106,9 @@ Tensor scatter_rows(const Tensor& source, const MaybeTensor& offsets, const Tens
               ": source must be floating point with a row for ", "each row of index, but is ", dtype, " of shape ",
               source.sizes(), ".");
   const Tensor wide = dense_as(source, at::toOpMathType(dtype));
-  if (!checks_on_host(source.device())) {
-    // index_put_ adds in a fixed order. Skipped indices land in a spare row.
+  if (!checks_on_host(source.device()) && at::globalContext().deterministicAlgorithms()) {
+    // The kernel adds atomically, as that of torch's gather does, and index_put_ in a fixed order. Skipped indices land
+    // in a spare row.
     const Tensor rows = lookup.batch_rows(),
                  sums = wide.new_zeros_symint(shape_of({checked_sum(op, total, 1)}, wide, 1));
     if (lookup.per_element) {
@@ -129,8 +120,9 @@ Tensor scatter_rows(const Tensor& source, const MaybeTensor& offsets, const Tens
     return dense_as(sums.slice(0, 0, total), dtype);
   }
   const Tensor sums = allocate(op, shape_of({total}, wide, 1), wide.options());
-  if (width > 0 && !cpu::scatter_add({lookup.items, width, wide.scalar_type(), wide.const_data_ptr()}, lookup,
-                                     sums.mutable_data_ptr()))
+  if (width > 0 && !On(source.device())
+                        ->items.scatter_add({lookup.items, width, wide.scalar_type(), wide.const_data_ptr()}, lookup,
+                                            sums.mutable_data_ptr()))
     lookup.check_range();
   return dense_as(sums, dtype);
 }

@@ -11,10 +11,19 @@
 namespace ragged {
 namespace {
 
+// On the CPU, raises for the first item with fewer than `minimum` rows.
+void require_rows(const char* op, const CheckedOffsets& rows, int64_t minimum, const char* advice) {
+  if (minimum <= 0 || !checks_on_host(rows.tensor.device())) return;
+  for (int64_t item = 0; item < rows.items; ++item) {
+    TORCH_CHECK_INDEX(rows.length(item) >= minimum, op, ": item ", item, " has ", rows.length(item),
+                      " rows, but needs at least ", minimum, ".", advice);
+  }
+}
+
 Tensor lengths(const Tensor& offsets, SymInt total, SymInt minimum, std::string_view name) {
   const std::string op(name);
   const CheckedOffsets rows(op.c_str(), offsets, checked_size(op.c_str(), "total", total));
-  rows.check_on_device();
+  rows.check_on_device({minimum.expect_int()});
   require_rows(op.c_str(), rows, minimum.expect_int(), "");
   if (!checks_on_host(offsets.device())) return rows.tensor.to(at::kLong).diff();
   Tensor result = staging_table(rows.items, at::kCPU);
@@ -91,25 +100,16 @@ Tensor dense_as(const Tensor& tensor, at::ScalarType dtype) {
   return allocate("copy", tensor.sym_sizes(), tensor.options().dtype(dtype)).copy_(tensor);
 }
 
-CheckedBatch::CheckedBatch(const char* name, const Tensor& source, const Tensor& starts, at::ScalarType type)
+CheckedBatch::CheckedBatch(const char* name, const Tensor& source, const Tensor& starts, at::ScalarType type,
+                           int64_t shortest, const char* advice)
     : op(name), rows(name, source, starts), tensor(dense_as(source, type)) {
-  rows.check_on_device();
-  static_cast<Batch&>(*this) = {rows, elements_from(tensor, 1), type, tensor.const_data_ptr()};
+  static_cast<Batch&>(*this) = {rows, elements_from(tensor, 1), type, tensor.const_data_ptr(), {shortest}};
+  require_rows(op, rows, shortest, advice);
+  if (tensor.numel() == 0) rows.check_on_device(limits);
 }
 
 Tensor CheckedBatch::allocate(std::initializer_list<SymInt> leading, at::ScalarType type) const {
   return ragged::allocate(op, shape_of(leading, tensor, 1), tensor.options().dtype(type));
-}
-
-void require_rows(const char* op, const CheckedOffsets& rows, int64_t minimum, const std::string& reason) {
-  if (minimum <= 0) return;
-  if (!checks_on_host(rows.tensor.device())) {
-    return at::_assert_async(rows.tensor.diff().ge(minimum).all(), "device-side assert: an item has too few rows");
-  }
-  for (int64_t item = 0; item < rows.items; ++item) {
-    TORCH_CHECK_INDEX(rows.length(item) >= minimum, op, ": item ", item, " has ", rows.length(item),
-                      " rows, but needs at least ", minimum, ".", reason);
-  }
 }
 
 Tensor single_item(int64_t rows, at::Device device) {
@@ -150,8 +150,9 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
   Operator<lengths>::define(library, "_lengths(Tensor offsets, SymInt total, SymInt minimum, str op) -> Tensor");
   Operator<offsets>::define(library, "_offsets(Tensor lengths) -> Tensor");
   Operator<spread>::define(library, "spread(Tensor rows, Tensor offsets, SymInt? total_length=None) -> Tensor",
-                           spread_with_history);
-  Operator<positions>::define(library, "positions(Tensor offsets, SymInt? total_length=None) -> Tensor");
+                           spread_with_history, {kMayWait});
+  Operator<positions>::define(library, "positions(Tensor offsets, SymInt? total_length=None) -> Tensor", nullptr,
+                              {kMayWait});
   define_composite(library, "item_ids(Tensor offsets, SymInt? total_length=None) -> Tensor", item_ids);
 }
 

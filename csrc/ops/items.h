@@ -8,11 +8,14 @@ namespace ragged {
 
 // For a kernel: contiguous values, converted to `dtype`.
 struct CheckedBatch : Batch {
-  CheckedBatch(const char* op, const Tensor& values, const Tensor& offsets, at::ScalarType dtype);
+  // A GPU checks the offsets at once only if there are no values, and else leaves that to the kernel. Each item must
+  // have `shortest` rows, and `advice` says what to do about one that has not.
+  CheckedBatch(const char* op, const Tensor& values, const Tensor& offsets, at::ScalarType dtype, int64_t shortest = 0,
+               const char* advice = "");
 
   // An output with the row shape of the values.
   Tensor allocate(std::initializer_list<SymInt> leading, at::ScalarType dtype) const;
-  bool on_host() const { return checks_on_host(tensor.device()); }
+  On on_device() const { return On(tensor.device()); }
 
   const char* op;
   CheckedOffsets rows;
@@ -21,9 +24,6 @@ struct CheckedBatch : Batch {
 
 // `tensor` itself if it is contiguous and of `dtype`.
 Tensor dense_as(const Tensor& tensor, at::ScalarType dtype);
-
-// Raises, naming the item, if one has fewer than `minimum` rows. On a GPU that is a device-side assert.
-void require_rows(const char* op, const CheckedOffsets& rows, int64_t minimum, const std::string& reason);
 
 // [0, rows], for an operator whose offsets are optional.
 Tensor single_item(int64_t rows, at::Device device);

@@ -10,6 +10,9 @@ namespace ragged {
 
 using MaybeTensor = std::optional<Tensor>;
 
+// For an operator that may read sizes on the host. The compiler then keeps it out of CUDA graphs.
+constexpr at::Tag kMayWait = at::Tag::cudagraph_unsafe;
+
 template <auto* kernel, class Signature = std::remove_pointer_t<decltype(kernel)>>
 class Operator;
 
@@ -19,10 +22,9 @@ class Operator<kernel, Result(Args...)> {
  public:
   // `with_history` calls `below_autograd` and records the derivative.
   static void define(torch::Library& library, const char* schema, Result (*with_history)(Args...) = nullptr,
-                     bool random = false) {
+                     std::vector<at::Tag> tags = {}) {
     const std::string name(schema, std::strchr(schema, '('));
-    std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
-    if (random) tags.push_back(at::Tag::nondeterministic_seeded);
+    tags.push_back(at::Tag::pt2_compliant_tag);
     library.def(schema, std::as_const(tags));
     library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(kernel)));
     auto autograd = with_history ? torch::CppFunction(with_history) : torch::CppFunction::makeFallthrough();

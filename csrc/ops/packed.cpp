@@ -1,4 +1,5 @@
 // Operators between the packed form of RNNs and the padded or ragged form.
+#include "core/host_copy.h"
 #include "ops/copying.h"
 #include "ops/operator.h"
 #include "ops/packing.h"
@@ -80,7 +81,7 @@ Packed to_packed(const Tensor& values, const Tensor& offsets, bool enforce_sorte
   const CheckedOffsets rows(op, values, offsets);
   check_not_empty(op, "values", values);
   const Packing packing =
-      Packing::of_lengths(op, offsets.cpu().diff(), rows.longest(op), enforce_sorted, values.device());
+      Packing::of_lengths(op, read_on_host(op, offsets).diff(), rows.longest(op), enforce_sorted, values.device());
   return {pack_ragged_rows(op, values, rows, packing), packing.batch_sizes, packing.sorted_indices,
           packing.unsorted_indices};
 }
@@ -172,7 +173,8 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
       [](const Tensor& input, const Tensor& lengths, bool batch_first, bool enforce_sorted) {
         return with_packing_history(input, Form(batch_first), enforce_sorted,
                                     Operator<pack_padded>::below_autograd(input, lengths, batch_first, enforce_sorted));
-      });
+      },
+      {kMayWait});
   Operator<to_packed>::define(library,
                               "to_packed(Tensor values, Tensor offsets, bool enforce_sorted=False) -> "
                               "(Tensor data, Tensor batch_sizes, Tensor sorted_indices, Tensor unsorted_indices)",
@@ -180,7 +182,8 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
                                 return with_packing_history(
                                     values, kRagged, enforce_sorted,
                                     Operator<to_packed>::below_autograd(values, offsets, enforce_sorted));
-                              });
+                              },
+                              {kMayWait});
   Operator<pad_packed>::define(
       library,
       "pad_packed(Tensor data, Tensor batch_sizes, Tensor? unsorted_indices, bool batch_first=False, "
@@ -190,7 +193,8 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
         auto result = Operator<pad_packed>::below_autograd(data, sizes, unsorted, batch_first, value, length);
         record_unpacking(data, Form(batch_first), std::get<0>(result), sizes, unsorted);
         return result;
-      });
+      },
+      {kMayWait});
   Operator<from_packed>::define(
       library,
       "from_packed(Tensor data, Tensor batch_sizes, Tensor? unsorted_indices) -> (Tensor values, Tensor offsets)",
@@ -198,7 +202,8 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
         auto result = Operator<from_packed>::below_autograd(data, sizes, unsorted);
         record_unpacking(data, kRagged, std::get<0>(result), sizes, unsorted);
         return result;
-      });
+      },
+      {kMayWait});
   Operator<pack_like>::define(
       library,
       "_pack_like(Tensor source, Tensor batch_sizes, Tensor? unsorted_indices, int form, SymInt rows) -> Tensor",
@@ -206,7 +211,8 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
         Tensor data = Operator<pack_like>::below_autograd(source, sizes, unsorted, form, rows);
         record_packing(source, Form(form), data, sizes, unsorted);
         return data;
-      });
+      },
+      {kMayWait});
   Operator<pad_like>::define(
       library,
       "_pad_like(Tensor data, Tensor batch_sizes, Tensor? unsorted_indices, bool batch_first, SymInt items, "
@@ -216,7 +222,8 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
         Tensor padded = Operator<pad_like>::below_autograd(data, sizes, unsorted, batch_first, items, length);
         record_unpacking(data, Form(batch_first), padded, sizes, unsorted);
         return padded;
-      });
+      },
+      {kMayWait});
   Operator<invert_permutation>::define(library, "invert_permutation(Tensor permutation) -> Tensor");
 }
 

@@ -65,11 +65,11 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
   Operator<to_padded>::define(library,
                               "to_padded(Tensor values, Tensor offsets, Scalar padding_value=0, "
                               "SymInt? max_length=None, *, str side='right', bool truncate=False) -> Tensor",
-                              to_padded_with_history);
+                              to_padded_with_history, {kMayWait});
   Operator<from_padded>::define(library,
                                 "from_padded(Tensor padded, Tensor offsets, SymInt? total_length=None, *, "
                                 "str side='right', bool truncated=False) -> Tensor",
-                                from_padded_with_history);
+                                from_padded_with_history, {kMayWait});
 }
 
 }  // namespace ragged

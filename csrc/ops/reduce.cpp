@@ -49,24 +49,17 @@ std::tuple<Tensor, Tensor> reduce(const Tensor& values, const Tensor& offsets, s
                                   const MaybeScalar& initial, double correction) {
   const Kind& kind = kind_of(name);
   const auto dtype = values.scalar_type();
-  const CheckedBatch batch(kind.op, values, offsets, kernel_dtype(kind, dtype));
+  const CheckedBatch batch(kind.op, values, offsets, kernel_dtype(kind, dtype), kind.orders() && !initial ? 1 : 0,
+                           " Pass an initial value to allow empty items.");
   TORCH_CHECK(kind.orders() || !initial, kind.op, " takes no initial value.");
   if (initial) Fill(kind.op, "initial", *initial, dtype);
-  if (kind.orders() && !initial) require_rows(kind.op, batch.rows, 1, " Pass an initial value to allow empty items.");
 
   const bool counts = kind.accumulates() && at::isIntegralType(dtype, true);
-  const auto kernel_result = counts ? at::kLong : batch.dtype;
-  Tensor result, indices;
-  if (batch.on_host()) {
-    result = batch.allocate({batch.offsets.items}, kernel_result);
-    indices = batch.allocate({kind.with_indices ? batch.offsets.items : 0}, at::kLong);
-    if (result.numel() > 0) {
-      cpu::vector_kernels().reduce(kind.reduction, batch, correction, result.mutable_data_ptr(),
-                                   kind.with_indices ? indices.mutable_data_ptr<int64_t>() : nullptr);
-    }
-  } else {
-    result = composed::reduce(kind.reduction, batch, correction);
-    indices = kind.with_indices ? composed::first_rows(batch, result.to(batch.dtype)) : batch.allocate({0}, at::kLong);
+  Tensor result = batch.allocate({batch.offsets.items}, counts ? at::kLong : batch.dtype);
+  const Tensor indices = batch.allocate({kind.with_indices ? batch.offsets.items : 0}, at::kLong);
+  if (result.numel() > 0) {
+    batch.on_device()->items.reduce(kind.reduction, batch, correction, result.mutable_data_ptr(),
+                                    kind.with_indices ? indices.mutable_data_ptr<int64_t>() : nullptr);
   }
   if (initial) {
     const Tensor bound = at::scalar_tensor(*initial, values.options()).to(result.dtype());
@@ -85,13 +78,13 @@ Tensor reduce_backward(const Tensor& grad, const Tensor& values, const Tensor& o
   const Shape shape = shape_of({batch.offsets.items}, values, 1);
   check_like(kind.op, "grad", grad, values, shape);
   check_like(kind.op, "result", result, values, shape);
-  if (!batch.on_host() || !is_kernel_float(dtype)) {
+  if (!is_kernel_float(dtype)) {
     return dense_as(composed::reduce_backward(kind.reduction, grad, values, offsets, result, correction), dtype);
   }
   Tensor output = batch.allocate({batch.offsets.total}, dtype);
   if (output.numel() == 0) return output;
-  cpu::vector_kernels().reduce_backward(kind.reduction, batch, correction, dense_as(result, dtype).const_data_ptr(),
-                                        dense_as(grad, dtype).const_data_ptr(), output.mutable_data_ptr());
+  batch.on_device()->items.reduce_backward(kind.reduction, batch, correction, dense_as(result, dtype).const_data_ptr(),
+                                           dense_as(grad, dtype).const_data_ptr(), output.mutable_data_ptr());
   return output;
 }
 

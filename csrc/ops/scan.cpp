@@ -18,20 +18,18 @@ CheckedBatch checked_floats(bool log, const Tensor& values, const Tensor& offset
 template <bool kLog>
 Tensor softmax(const Tensor& values, const Tensor& offsets) {
   const CheckedBatch batch = checked_floats(kLog, values, offsets);
-  if (!batch.on_host()) return dense_as(composed::softmax(batch.tensor, offsets, kLog), batch.dtype);
   Tensor result = batch.allocate({batch.offsets.total}, batch.dtype);
-  if (result.numel() > 0) cpu::vector_kernels().softmax(batch, kLog, result.mutable_data_ptr());
+  if (result.numel() > 0) batch.on_device()->items.softmax(batch, kLog, result.mutable_data_ptr());
   return result;
 }
 
 Tensor softmax_backward(const Tensor& grad, const Tensor& result, const Tensor& offsets, bool log) {
   const CheckedBatch batch = checked_floats(log, result, offsets);
   check_like(batch.op, "grad", grad, result, result.sym_sizes());
-  if (!batch.on_host()) return dense_as(composed::softmax_backward(grad, result, offsets, log), batch.dtype);
   Tensor output = batch.allocate({batch.offsets.total}, batch.dtype);
   if (output.numel() > 0)
-    cpu::vector_kernels().softmax_backward(batch, log, dense_as(grad, batch.dtype).const_data_ptr(),
-                                           output.mutable_data_ptr());
+    batch.on_device()->items.softmax_backward(batch, log, dense_as(grad, batch.dtype).const_data_ptr(),
+                                              output.mutable_data_ptr());
   return output;
 }
 
@@ -53,9 +51,10 @@ Tensor cumsum(const Tensor& values, const Tensor& offsets, bool reverse) {
   if (values.is_complex()) return at::view_as_complex(cumsum(at::view_as_real(values), offsets, reverse));
   const auto dtype = at::isIntegralType(values.scalar_type(), true) ? at::kLong : values.scalar_type();
   TORCH_CHECK(dtype == at::kLong || is_kernel_float(dtype), op, ": values of dtype ", dtype, " are not supported.");
-  const CheckedBatch batch(op, values, offsets, at::isReducedFloatingType(dtype) ? at::kFloat : dtype);
+  const bool widens = at::isReducedFloatingType(dtype) && checks_on_host(values.device());
+  const CheckedBatch batch(op, values, offsets, widens ? at::kFloat : dtype);
   const Tensor result = batch.allocate({batch.offsets.total}, batch.dtype);
-  if (result.numel() > 0) On(values.device())->items.cumsum(batch, reverse, result.mutable_data_ptr());
+  if (result.numel() > 0) batch.on_device()->items.cumsum(batch, reverse, result.mutable_data_ptr());
   return dense_as(result, dtype);
 }
 

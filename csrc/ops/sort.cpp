@@ -1,31 +1,9 @@
 // Stable sorting within each item: sort, argsort and topk.
-#include <ATen/ops/arange.h>
-
 #include "ops/items.h"
 #include "ops/operator.h"
 
 namespace ragged {
 namespace {
-
-// CUDA's sort orders nans by their bits, and lacks the wide unsigned types.
-Tensor sort_keys(const Tensor& values) {
-  if (values.is_floating_point()) return values.masked_fill(values.isnan(), NAN);
-  if (values.scalar_type() == at::kUInt64) return values.view(at::kLong).bitwise_xor(INT64_MIN);
-  return c10::isBarebonesUnsignedType(values.scalar_type()) ? values.to(at::kLong) : values;
-}
-
-// Sorts all rows by value, and then by item, which keeps that order within each.
-Tensor order_on_device(const CheckedBatch& batch, bool descending, int64_t k) {
-  const Tensor &values = batch.tensor, &offsets = batch.rows.tensor;
-  const Tensor starts = offsets.slice(0, 0, -1).to(at::kLong),
-               row_starts = call::spread(starts, offsets, values.size(0));
-  const Tensor by_value = sort_keys(values).argsort(/*stable=*/true, 0, descending);
-  const auto [own_starts, by_item] =
-      row_starts.take(by_value).sort(/*stable=*/std::optional(true), /*dim=*/0, /*descending=*/false);
-  const Tensor order = by_value.gather(0, by_item).sub_(own_starts);
-  if (k < 0) return order.contiguous();
-  return order.index_select(0, (starts.unsqueeze(1) + at::arange(k, starts.options())).flatten());
-}
 
 // With k, the results have k rows for each item. Without `with_values`, the first is empty.
 std::tuple<Tensor, Tensor> sort_items(const Tensor& values, const Tensor& offsets, bool descending,
@@ -34,21 +12,15 @@ std::tuple<Tensor, Tensor> sort_items(const Tensor& values, const Tensor& offset
   const auto dtype = values.scalar_type();
   TORCH_CHECK(is_kernel_float(dtype) || at::isIntegralType(dtype, true), op, ": values of dtype ", dtype,
               " have no order.");
-  const CheckedBatch batch(op, values, offsets, dtype);
   const int64_t k = top ? checked_size(op, "k", *top) : -1;
-  require_rows(op, batch.rows, k, "");
+  const CheckedBatch batch(op, values, offsets, dtype, greater(k, 0));
   const int64_t rows = top ? checked_product(op, {batch.offsets.items, k}) : batch.offsets.total;
-  if (!batch.on_host()) {
-    const Tensor order = order_on_device(batch, descending, k);
-    if (!with_values) return {batch.allocate({0}, dtype), order};
-    return {call::gather(batch.tensor, offsets, order,
-                         top ? call::even_offsets(batch.offsets.items, k, offsets) : offsets, Bounds::kSkip),
-            order};
-  }
   const Tensor sorted = batch.allocate({with_values ? rows : 0}, dtype), order = batch.allocate({rows}, at::kLong);
-  if (order.numel() > 0) {
-    cpu::vector_kernels().sort(batch, descending, k, with_values ? sorted.mutable_data_ptr() : nullptr,
-                               order.mutable_data_ptr<int64_t>());
+  if (order.numel() == 0) {
+    batch.rows.check_on_device(batch.limits);
+  } else {
+    batch.on_device()->items.sort(batch, descending, k, with_values ? sorted.mutable_data_ptr() : nullptr,
+                                  order.mutable_data_ptr<int64_t>());
   }
   return {sorted, order};
 }

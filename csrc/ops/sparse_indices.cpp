@@ -301,7 +301,8 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
       sparse_gather_with_history);
   Operator<sparse_intersect>::define(library,
                                      "_sparse_intersect(Tensor? compressed, Tensor indices, Tensor? other_compressed, "
-                                     "Tensor other_indices, SymInt[] size) -> (Tensor, Tensor, Tensor)");
+                                     "Tensor other_indices, SymInt[] size) -> (Tensor, Tensor, Tensor)",
+                                     nullptr, {kMayWait});
   define_composite(library, "coo_mul_dense(Tensor indices, Tensor values, SymInt[] size, Tensor dense) -> Tensor",
                    coo_mul_dense);
   define_composite(

@@ -54,9 +54,9 @@ Tensor add_windows(const Tensor& values, const Tensor& starts, const Tensor& off
   const IndexVector firsts(op, "starts", starts);
   TORCH_CHECK(firsts.size() == batch.offsets.items, op, ": there are ", batch.offsets.items, " items, but ",
               firsts.size(), " starts.");
-  if (batch.on_host() && batch.width > 0) {
+  if (const auto place_items = batch.on_device()->items.place_items; place_items && batch.width > 0) {
     const Tensor output = batch.allocate({checked_size(op, "total", total)}, batch.dtype);
-    if (cpu::place_items(batch, firsts, output.size(0), output.mutable_data_ptr())) return output;
+    if (place_items(batch, firsts, output.size(0), output.mutable_data_ptr())) return output;
   }
   const int64_t taken = batch.offsets.total;
   const Tensor rows = call::spread(starts, offsets, taken).add(call::positions(offsets, taken));
@@ -169,19 +169,19 @@ Tensor call::shift_items(const Tensor& values, const Tensor& offsets, const Tens
 TORCH_LIBRARY_FRAGMENT(ragged, library) {
   Operator<take_windows>::define(
       library, "take_windows(Tensor values, Tensor starts, Tensor offsets, SymInt? total_length=None) -> Tensor",
-      take_windows_with_history);
+      take_windows_with_history, {kMayWait});
   Operator<add_windows>::define(
       library, "_add_windows(Tensor values, Tensor starts, Tensor offsets, SymInt total_length) -> Tensor",
       add_windows_with_history);
   const std::string of_steps =
       "(Tensor values, Tensor offsets, Tensor new_offsets, Tensor? firsts=None, int step=1, "
       "SymInt? total_length=None) -> Tensor";
-  Operator<steps<false>>::define(library, ("take_steps" + of_steps).c_str(), steps_with_history<false>);
-  Operator<steps<true>>::define(library, ("_put_steps" + of_steps).c_str(), steps_with_history<true>);
+  Operator<steps<false>>::define(library, ("take_steps" + of_steps).c_str(), steps_with_history<false>, {kMayWait});
+  Operator<steps<true>>::define(library, ("_put_steps" + of_steps).c_str(), steps_with_history<true>, {kMayWait});
   Operator<shift_items>::define(library,
                                 "shift_items(Tensor values, Tensor offsets, Tensor new_offsets, SymInt shift=0, "
                                 "Scalar value=0, SymInt? total_length=None) -> Tensor",
-                                shift_items_with_history);
+                                shift_items_with_history, {kMayWait});
   define_composite(library,
                    "extend_items(Tensor values, Tensor offsets, Tensor new_offsets, SymInt left, str mode, "
                    "SymInt? total_length=None) -> Tensor",

@@ -6,6 +6,7 @@
 #include "plans/blocks.h"
 #include "plans/border.h"
 #include "plans/packed.h"
+#include "plans/slots.h"
 #include "plans/within.h"
 
 namespace ragged {
@@ -28,6 +29,9 @@ using Plan = std::variant<BorderPlan,                                 //
                           InterleavePlan,                             //
                           TakeBlocksPlan,                             //
                           PadBlocksPlan,                              //
-                          UnpadBlocksPlan>;
+                          UnpadBlocksPlan,                            //
+                          ToSlotsPlan,                                //
+                          FromSlotsPlan,                              //
+                          FromSlotsByRowPlan>;
 
 }  // namespace ragged

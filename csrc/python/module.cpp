@@ -1,6 +1,8 @@
 // torch_ragged._C. Importing it registers the operators.
 #include <pybind11/pybind11.h>
+#include <torch/csrc/utils/pybind.h>
 
+#include "core/host_copy.h"
 #include "core/kernels.h"
 #include "python/direct.h"
 #include "python/lists.h"
@@ -20,5 +22,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("is_following", ragged::is_following);
   module.def("own_history", ragged::own_history);
   module.def("read_token_lists", ragged::read_token_lists);
-  module.def("emulate_grid", ragged::emulate_grid, pybind11::arg("blocks"), pybind11::arg("capability") = 0);
+  module.def("set_host_copy", ragged::set_host_copy);
+  module.def("host_copy", ragged::host_copy);
+#ifdef RAGGED_WITH_EMULATOR
+  module.def(
+      "emulate_grid",
+      [](int64_t blocks, int capability, bool backwards) { ragged::emulation() = {blocks, capability, backwards}; },
+      pybind11::arg("blocks"), pybind11::arg("capability") = 0, pybind11::arg("backwards") = true);
+#endif
 }

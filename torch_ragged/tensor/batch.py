@@ -176,7 +176,7 @@ def first_structure(*arguments: Any) -> Structure:
 def for_autocast(x: Tensor) -> Tensor:
     """An operand of a matrix product, in the dtype that autocast would give it."""
     kind = x.device.type
-    lowers = torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64
+    lowers = not x.is_meta and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64
     return x.to(torch.get_autocast_dtype(kind)) if lowers else x
 
 

@@ -10,7 +10,7 @@ from .. import ops
 from .._private import is_compiling, without_modes
 from ..ops._common import ragged
 from .checks import depends_on_data, expected, known, larger, require_all, size_from
-from .number import Items, Number, on_sizes
+from .number import Items, Number, on_sizes, sent_to
 
 
 class Factors(NamedTuple):
@@ -135,7 +135,7 @@ class Length(Number, torch.SymInt):  # type: ignore[misc, override]
 
         def make() -> Tensor:
             given = ragged()._offsets(self.each) if self._given_offsets is None else self._given_offsets
-            return given.to(device, non_blocking=device.type == "cuda")
+            return sent_to(given, device)
 
         return self.cached(("offsets", device), make)
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
+from .._extension import _C
 from .._private import backward_pass_id, is_compiling, without_modes
 from .arithmetic import BINARY, COMPARISONS, UNARY, Arithmetic
 from .checks import known, larger, require_all, smaller
@@ -22,6 +23,14 @@ STALE = (
     "function, or make it again for each batch."
 )
 _serials = itertools.count()
+
+
+def sent_to(sizes: Tensor, device: torch.device) -> Tensor:
+    """Sizes from the host keep a copy there, which the operators read instead of waiting for the GPU."""
+    sent = sizes.to(device, non_blocking=device.type == "cuda")
+    if sizes.is_cpu and sent is not sizes and type(sent) is Tensor:
+        _C.set_host_copy(sent, sizes)
+    return sent
 
 
 class Items:

@@ -77,7 +77,8 @@ def _from_tensors(items: list[Tensor], dims: tuple[int, ...] | None, device: Dev
         if offsets.is_cpu and not is_compiling():
             return _from_offsets(rows, offsets, int(offsets.diff().max()) if items else 0)
         batch = _with_sizes(rows, _sizes_on(items, dims), dims)
-        batch.structure.count.cache["offsets", offsets.device] = offsets
+        if is_compiling():  # eager code sends its own, with a copy on the host
+            batch.structure.count.cache["offsets", offsets.device] = offsets
         return batch
     own = [d - 1 for d in dims]
     values = ops.cat(items, own[0]) if len(dims) == 1 else ops.join_blocks(items, own)

@@ -11,7 +11,7 @@ from .._private import is_compiling
 from ..ops._common import ragged
 from .checks import size_from
 from .length import Length, Size, product
-from .number import Items
+from .number import HOST, Items, sent_to
 from .sizes import shape_of
 
 
@@ -194,5 +194,7 @@ class Folded:
 
 def table_of(items: Items, sizes: Sequence[Size], device: torch.device) -> Tensor:
     """A ``(B, len(sizes))`` tensor."""
+    if device != HOST and not is_compiling() and all(s.each.is_cpu for s in sizes if type(s) is Length):
+        return sent_to(table_of(items, sizes, HOST), device)
     columns = [s.on(device) if type(s) is Length else torch.full((items.count,), s, device=device) for s in sizes]
     return torch.stack(columns, 1) if columns else torch.empty(items.count, 0, dtype=torch.int64, device=device)

@@ -12,14 +12,10 @@
 namespace ragged::cpu::CPU_CAPABILITY {
 
 const VectorKernels& kernels() {
-  static const VectorKernels table{{cumsum, matmul, matmul_blocks, nullptr, nullptr},
+  static const VectorKernels table{{reduce, reduce_backward, softmax, softmax_backward, cumsum, sort, gather_elements,
+                                    scatter_add, place_items, matmul, matmul_blocks, nullptr},
                                    {keys, gather, copy_indices, match},
-                                   {attention, attention_backward},
-                                   reduce,
-                                   reduce_backward,
-                                   softmax,
-                                   softmax_backward,
-                                   sort};
+                                   {attention, attention_backward, nullptr}};
   return table;
 }
 
