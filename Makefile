@@ -61,6 +61,7 @@ docs: build
 
 # Uses the python on PATH and installs nothing, so it needs no network.
 gpu-check: export PATH := $(OUTER_PATH)
+gpu-check: export TORCH_RAGGED_EMULATOR = 0
 gpu-check: TORCH = gpu
 gpu-check:
 	python -c "import torch; print(torch.cuda.get_device_name())"

@@ -46,9 +46,13 @@ def main() -> None:
     # Once, and not in the process of each case.
     importlib.import_module("torch._dynamo")
     workloads.with_fbgemm(print)
-    chosen = [(i, case) for i, case in enumerate(CASES) if case.matches(options.pattern) and options.device in case.devices]
+    chosen = [
+        (i, case) for i, case in enumerate(CASES) if case.matches(options.pattern) and options.device in case.devices
+    ]
     if options.device == "cuda":
-        gpu.run([case for _, case in chosen if options.pattern or case.matches(gpu.CASES)], options.output, options.store)
+        gpu.run(
+            [case for _, case in chosen if options.pattern or case.matches(gpu.CASES)], options.output, options.store
+        )
         return
     results = []
     stored = json.loads(options.store.read_text()) if options.store and options.store.exists() else {}

@@ -47,8 +47,8 @@ def run(cases: list[harness.Case], page: Path | None, store: Path | None) -> Non
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     heading = (
-        f"# GPU results\n\n`make gpu-check` writes this page. It was measured on an {torch.cuda.get_device_name()} with "
-        f"torch {torch.__version__}. [CUDA](cuda.md#speed) has the method.\n\n"
+        f"# GPU results\n\n`make gpu-check` writes this page. [CUDA](cuda.md#speed) has the method. These are from an "
+        f"{torch.cuda.get_device_name()}, with torch {torch.__version__}.\n\n"
     )
     print(report.table(HEADER, []))
     results = []

@@ -333,3 +333,14 @@ def test_the_padded_logsumexp_is_asked_for_only_to_train(fused_calls):
     with torch.no_grad():
         assert_close(ops.attention(q, q, q, offsets, offsets), each_item(q, q, q, [4, 7], [4, 7]))
     assert fused_calls == ["efficient, without logsumexp"]
+
+
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.bfloat16], ids=str)
+def test_one_query_each_and_an_expanded_mask_pad_nothing(target, mask_dtype):
+    if target == "cuda":
+        pytest.skip("it counts the memory of the CPU")
+    q, k, mask = torch.randn(127, 1, 128), torch.randn(190, 1, 128), torch.ones(1, dtype=mask_dtype)
+    offsets = offsets_of([1] * 127), offsets_of([64] + [1] * 126)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        ops.attention(q, k, k, *offsets, mask.expand(127, 1, 64, 64))
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 4 * k.nbytes

@@ -6,9 +6,8 @@ from programs import PROGRAMS, training_step
 from support import WIDTHS, assert_same, emulated, make, offsets_of, run_python
 from torch._subclasses import FakeTensorMode
 
-from torch_ragged import cat, constant_pad_nd, nested_tensor, ops, rnn
+from torch_ragged import cat, constant_pad_nd, nested_tensor, nested_tensor_from_jagged, ops, rnn
 from torch_ragged._extension import _C
-
 
 
 def every_plan(values, padded, lengths):
@@ -85,7 +84,14 @@ def test_a_host_copy_goes_along_and_lapses_on_a_change():
     assert _C.host_copy(sent[1:]) is None and _C.host_copy(sent.clone()) is None
     with torch.inference_mode():
         sent[1] = 3
-    assert _C.host_copy(sent) is None
+    assert _C.host_copy(sent) is None and _C.host_copy(sent.data) is None
+
+
+def test_a_moved_batch_does_not_follow_its_first_offsets():
+    offsets = torch.tensor([0, 2, 6], dtype=torch.int32)
+    moved = nested_tensor_from_jagged(torch.ones(6), offsets).to("meta")
+    offsets[1] = 5
+    assert_same(_C.host_copy(moved.offsets()), torch.tensor([0, 2, 6], dtype=torch.int32))
 
 
 @pytest.mark.parametrize(

@@ -259,3 +259,9 @@ def test_each_lower_instruction_set(capability):
         f"import pytest; raise SystemExit(pytest.main({arguments}))", ATEN_CPU_CAPABILITY=capability.lower()
     )
     assert done.returncode == 0, done.stdout[-3000:]
+
+
+def test_a_large_mean_costs_the_variance_no_precision(device):
+    values = torch.randn(64, 4, device=device) + 1e4
+    expected = values.double().view(2, 32, 4).var(1).float()
+    assert_close(ops.var(values, offsets_of([32, 32], device)), expected, atol=0, rtol=1e-4)

@@ -6,9 +6,18 @@ namespace ragged {
 namespace {
 
 struct HostCopy : c10::BackendMeta {
-  HostCopy(const at::Tensor& tensor, at::Tensor given) : values(std::move(given)), version(tensor._version()) {}
+  HostCopy(const at::Tensor& tensor, at::Tensor given)
+      : values(std::move(given)),
+        counter(tensor.unsafeGetTensorImpl()->version_counter()),
+        version(tensor._version()) {}
+
+  // `tensor.data` has this copy too, but a counter of its own.
+  bool holds_for(const at::Tensor& tensor) const {
+    return !tensor.is_inference() && tensor._version() == version && counter.current_version() == version;
+  }
 
   at::Tensor values;
+  c10::VariableVersion counter;
   int64_t version;
 };
 
@@ -24,8 +33,7 @@ void set_host_copy(const at::Tensor& tensor, const at::Tensor& values) {
 at::Tensor host_copy(const at::Tensor& tensor) {
   const auto* copy = dynamic_cast<const HostCopy*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
   // A CUDA graph is replayed on other values.
-  const bool holds =
-      copy && !tensor.is_inference() && copy->version == tensor._version() && !is_capturing(tensor.device());
+  const bool holds = copy && copy->holds_for(tensor) && !is_capturing(tensor.device());
   return holds ? copy->values : at::Tensor();
 }
 

@@ -205,6 +205,7 @@ struct Kernel {
       join(states, shuffle(states, thread_index() ^ (1 << (layout.lane_bits + bit))));
     if (task.team_bits <= kWarpBits) return states;
     const int team = 1 << task.team_bits, in_team = thread_index() & (team - 1), warp = thread_index() / kWarp;
+    sync_warp();  // its other lanes may still be reading their slots for the last task
     if (share.row_lane == 0) shared.of_warps[warp][lane()] = states;
     sync_block();
     const int first = (thread_index() - in_team) / kWarp, end = first + team / kWarp;

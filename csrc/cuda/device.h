@@ -70,7 +70,11 @@ RAGGED_DEVICE int count_in_block(bool condition) {
   return __syncthreads_count(condition);
 }
 
-// Every lane of the warp must call these two.
+// Every lane of the warp must call these three.
+RAGGED_DEVICE void sync_warp() {
+  __syncwarp();
+}
+
 RAGGED_DEVICE uint32_t ballot(bool condition) {
   return __ballot_sync(~0u, condition);
 }

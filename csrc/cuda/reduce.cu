@@ -80,14 +80,34 @@ struct LogSumExp : Along<A, SumOfExp<A>, Writes::kItems> {
   }
 };
 
+// Of the distances from the item's first row, so that a large mean costs no precision.
 template <class A>
-struct Variance : Along<A, Moments<A>, Writes::kItems> {
+struct ShiftedMoments {
+  Moments<A> moments;
+  A origin;
+
+  static RAGGED_DEVICE ShiftedMoments none() { return {Moments<A>::none(), 0}; }
+  RAGGED_DEVICE ShiftedMoments operator+(const ShiftedMoments& other) const {
+    return {moments + other.moments, origin};
+  }
+};
+
+template <class A>
+struct Variance : Along<A, ShiftedMoments<A>, Writes::kItems> {
+  using State = ShiftedMoments<A>;
   static constexpr bool kIsHeavy = true;
   A correction;
+  int64_t width;
 
-  RAGGED_DEVICE void finish(const Moments<A>& moments, const Column& column) const {
+  RAGGED_DEVICE State start(const Column& column) const {
+    return {Moments<A>::none(), this->first.template get<A>(column.first_row * width + column.number)};
+  }
+  RAGGED_DEVICE State add(const State& state, A x, A, int64_t) const {
+    return state + State{Moments<A>::of(x - state.origin), 0};
+  }
+  RAGGED_DEVICE void finish(const State& state, const Column& column) const {
     const A freedom = static_cast<A>(column.length) - correction;
-    this->out.set(column.place, moments.squares / (freedom > 0 ? freedom : 0));
+    this->out.set(column.place, state.moments.squares / (freedom > 0 && column.length > 0 ? freedom : 0));
   }
 };
 
@@ -122,7 +142,7 @@ void reduce(Reduction reduction, const Batch& batch, double correction, void* ou
     if constexpr (std::is_floating_point_v<A>) {
       if (reduction == Reduction::kLogSumExp) return run_along(LogSumExp<A>{{values, {}, out}}, batch);
       if (reduction == Reduction::kVar)
-        return run_along(Variance<A>{{values, {}, out}, static_cast<A>(correction)}, batch);
+        return run_along(Variance<A>{{values, {}, out}, static_cast<A>(correction), batch.width}, batch);
     }
     run_along(Total<A>{{values, {}, out}, reduction == Reduction::kMean}, batch);
   };

@@ -97,6 +97,7 @@ Triple forward(const Tensor& query, const Tensor& key, const Tensor& value, cons
                MaybeSize max_key_length, bool trains) {
   const AttentionCall call = checked_call(query, key, value, query_offsets, key_offsets, mask, seed, dropout, scale,
                                           left, right, self, max_query_length, max_key_length, trains);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   auto result = On(query.device())->attention.forward ? tiled_attention(call) : fused_attention(call);
   if (!result) result = bucketed_attention(call);
   return {result->out, result->statistics, result->random_state};
@@ -117,6 +118,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
   check_like(op, "random_state", random_state, query.new_empty({}, at::kLong), {2});
   for_mask = for_mask && mask;
   const AttentionResult result{out, statistics, random_state};
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   auto grads = On(query.device())->attention.backward ? tiled_attention_backward(call, result, grad, for_mask)
                                                       : fused_attention_backward(call, result, grad);
   if (!grads) grads = bucketed_attention_backward(call, grad, for_mask);

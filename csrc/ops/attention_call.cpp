@@ -5,6 +5,17 @@
 #include "ops/items.h"
 
 namespace ragged {
+namespace {
+
+// An expanded tensor stays so.
+Tensor converted(const Tensor& tensor, at::ScalarType dtype) {
+  if (tensor.scalar_type() == dtype) return tensor;
+  Tensor stored = tensor;
+  for (int64_t d = 0; d < tensor.dim(); ++d) stored = tensor.stride(d) == 0 ? stored.slice(d, 0, 1) : stored;
+  return stored.to(dtype).expand(tensor.sizes());
+}
+
+}  // namespace
 
 WeightingOf::WeightingOf(const AttentionCall& call) {
   const char* op = "attention";
@@ -19,7 +30,7 @@ WeightingOf::WeightingOf(const AttentionCall& call) {
   }
   if (call.mask) {
     const bool is_bool = call.mask->scalar_type() == at::kBool;
-    w.mask = pairs_of(kept_.emplace_back(is_bool ? *call.mask : call.mask->to(wide_type(call.query))));
+    w.mask = pairs_of(kept_.emplace_back(is_bool ? *call.mask : converted(*call.mask, wide_type(call.query))));
   }
   constexpr int64_t kOpen = int64_t{1} << 61;
   w.left = call.left < 0 ? kOpen : lesser(call.left, kOpen);

@@ -48,8 +48,10 @@ Buckets buckets_of(const AttentionCall& call) {
     if (!call.self) read_lengths(op, keys, kKeys, sizes);
     for (size_t item = 0; call.self && item < sizes.size(); ++item) sizes[item][kKeys] = sizes[item][kQueries];
   }
-  // A score is written and read twice, but a bucket takes several calls.
-  return {sizes, {{kQueries, kQueries}, {kKeys, kKeys}}, 4 * call.query.size(1), call.query.device()};
+  // Scores and rows are each moved about three times, but a bucket takes about three calls.
+  const int64_t row = (call.query.size(2) + call.value.size(2)) * call.query.element_size();
+  const Operand of_queries{kQueries, kQueries, call.query.size(1) * row}, of_keys{kKeys, kKeys, call.key.size(1) * row};
+  return {sizes, {of_queries, of_keys}, 4 * call.query.size(1), call.query.device()};
 }
 
 struct Bucketed {

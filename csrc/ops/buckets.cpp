@@ -1,5 +1,6 @@
 #include "ops/buckets.h"
 
+#include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/bmm.h>
 #include <c10/util/llvmMathExtras.h>
@@ -25,13 +26,10 @@ Extents largest(const Extents& a, const Extents& b) {
   return {greater(a[0], b[0]), greater(a[1], b[1]), greater(a[2], b[2])};
 }
 
-// A size of 0 counts as 1, since the other sizes are padded all the same.
-double cells(const Bucket& bucket) {
-  return 1.0 * bucket.count * greater(bucket.sizes[0], 1) * greater(bucket.sizes[1], 1) * greater(bucket.sizes[2], 1);
-}
-
-// Also gives the bucket of each item.
-std::vector<Bucket> choose_buckets(const std::vector<Extents>& items, double spare, std::vector<Bucket*>& chosen) {
+// Also gives the bucket of each item. `cost` takes a bucket, and `spare` is the cost of one more.
+template <class Cost>
+std::vector<Bucket> choose_buckets(const std::vector<Extents>& items, const Cost& cost, double spare,
+                                   std::vector<Bucket*>& chosen) {
   std::map<int64_t, Bucket, std::greater<>> classes;
   for (const Extents& sizes : items) {
     Bucket& own = classes[(class_of(sizes[0]) << 16) + (class_of(sizes[1]) << 8) + class_of(sizes[2])];
@@ -39,15 +37,15 @@ std::vector<Bucket> choose_buckets(const std::vector<Extents>& items, double spa
     chosen.push_back(&own);
   }
   std::vector<Bucket> buckets;
-  double apart = 0;  // the cells of the last bucket's classes, each by itself
+  double apart = 0;  // the cost of the last bucket's classes, each by itself
   for (auto& [key, own] : classes) {
     for (int64_t& size : own.sizes) size = size < 4 * kAlignment ? size : divide_up(size, kAlignment) * kAlignment;
     const Bucket last = buckets.empty() ? Bucket{} : buckets.back();
     const Bucket merged{last.first, last.count + own.count, largest(last.sizes, own.sizes)};
-    if (!buckets.empty() && cells(merged) <= apart + cells(own) + spare) {
-      buckets.back() = merged, apart += cells(own);
+    if (!buckets.empty() && cost(merged) <= apart + cost(own) + spare) {
+      buckets.back() = merged, apart += cost(own);
     } else {
-      buckets.push_back({last.first + last.count, own.count, own.sizes}), apart = cells(own);
+      buckets.push_back({last.first + last.count, own.count, own.sizes}), apart = cost(own);
     }
     own.first = buckets.size() - 1;  // from here on, the number of its bucket
   }
@@ -80,7 +78,12 @@ Buckets::Buckets(const std::vector<Extents>& items, std::vector<Operand> operand
     : count_(items.size()), operands_(std::move(operands)) {
   const double call_bytes = device.is_cuda() ? 32 << 20 : 32 << 10;  // what moves in the time that a call takes
   std::vector<Bucket*> chosen;
-  buckets_ = choose_buckets(items, call_bytes / greater(cell_bytes, 1), chosen);
+  const auto cost = [&](const Bucket& bucket) {
+    double bytes = 1.0 * cell_bytes * bucket.sizes[0] * bucket.sizes[1] * bucket.sizes[2];
+    for (const Operand& operand : operands_) bytes += 1.0 * operand.rows(bucket.sizes) * operand.row_bytes;
+    return bucket.count * bytes;
+  };
+  buckets_ = choose_buckets(items, cost, call_bytes, chosen);
 
   int64_t size = 2 * count_;
   for (const Operand& operand : operands_) {
@@ -165,7 +168,8 @@ void multiply_into(const Tensor& target, const Tensor& a, const Tensor& b) {
     out.copy_(integer_product(a, b));
   } else if (out.dtype() == a.dtype()) {
     at::bmm_out(out, a, b);
-  } else if (a.is_cuda() && compute_capability(a.device()) >= 80) {
+  } else if (a.is_cuda() && compute_capability(a.device()) >= 80 &&
+             !at::globalContext().allowFP16AccumulationCuBLAS()) {
     at::bmm_out(out, a, b, out.scalar_type());
   } else {
     at::bmm_out(out, a.to(out.dtype()), b.to(out.dtype()));

@@ -1,7 +1,8 @@
 // Groups of items of similar size. Padded to the largest among them, each is a batch for one of torch's dense kernels.
 //
 // Sizes fall into classes, two for each power of two. A class is padded to less than twice each of its sizes. Classes
-// share a bucket as long as that adds no more than `spare` cells to it, so there is at most one bucket for each class.
+// share a bucket as long as that adds less than the cost of a call to it, so there is at most one bucket for each
+// class.
 #pragma once
 
 #include <array>
@@ -17,6 +18,7 @@ using Extents = std::array<int64_t, 3>;
 // Which of the sizes an operand has: (0, 0) for size 0 as its one ragged dim, or (0, 1) for a matrix of sizes 0 and 1.
 struct Operand {
   int outer, inner;
+  int64_t row_bytes;  // what one of its padded rows costs, in bytes moved
 
   bool is_matrix() const { return outer != inner; }
   int64_t rows(const Extents& sizes) const { return is_matrix() ? sizes[outer] * sizes[inner] : sizes[outer]; }

@@ -26,7 +26,7 @@ struct Side {
       : offsets(given.offsets.tensor.new_empty(given.offsets.items + 1, at::kInt)),
         total(given.offsets.total),
         longest(its_longest) {
-    given.offsets.check_on_device({0, limit}, offsets.mutable_data_ptr<int32_t>());
+    given.offsets.check_on_device({0, lesser(limit, longest)}, offsets.mutable_data_ptr<int32_t>());
   }
 
   Tensor offsets;
@@ -34,9 +34,10 @@ struct Side {
   int64_t longest;
 };
 
-// The kernels read 16 bytes at a time.
+// The kernels read 16 bytes at a time. Given heads with a stride of 0, the memory-efficient one may drop a causal mask.
 Tensor aligned(const Tensor& rows) {
-  const bool is_aligned = rows.stride(2) == 1 && rows.stride(1) % 8 == 0 && rows.stride(0) % 8 == 0 &&
+  const bool is_aligned = rows.stride(2) == 1 && rows.stride(1) != 0 && rows.stride(1) % 8 == 0 &&
+                          rows.stride(0) % 8 == 0 && rows.size(0) * rows.stride(0) <= INT32_MAX &&
                           reinterpret_cast<uintptr_t>(rows.const_data_ptr()) % 16 == 0;
   return is_aligned ? rows : rows.clone(at::MemoryFormat::Contiguous);
 }
@@ -54,7 +55,9 @@ Kernel kernel_for(const AttentionCall& call) {
   const int capability = compute_capability(call.query.device());
   if (capability == 0 || call.mask || call.queries.offsets.items > kMaxItems) return Kernel::kNone;
   for (const Tensor* rows : {&call.query, &call.key, &call.value}) {
-    if (rows->size(2) % 8 != 0 || rows->numel() == 0 || rows->numel() > INT32_MAX / 4) return Kernel::kNone;
+    // They index in 32 bits, and grouped heads may be repeated for them.
+    const double span = 1.0 * rows->size(0) * call.query.size(1) * rows->size(2);
+    if (rows->size(2) % 8 != 0 || rows->numel() == 0 || span > INT32_MAX / 4) return Kernel::kNone;
   }
   const auto dtype = call.query.scalar_type();
 #ifndef _WIN32  // torch's builds for Windows lack flash attention
@@ -118,10 +121,13 @@ Tensor statistics_from(const Tensor& logsumexp) {
   return logsumexp.unsqueeze(2).expand({-1, -1, 2}).contiguous();
 }
 
-// The memory-efficient kernel pads its logsumexp and its workspace to the longest item. Where that is too much, the
-// forward pass keeps no logsumexp, and the backward pass goes to buckets.
+// The memory-efficient kernel pads its logsumexp and its workspace to the longest item, and its backward pass has one
+// block for each item and head. Where that is too much or too few, the backward pass goes to buckets.
 bool trains_efficiently(const AttentionCall& call, int64_t longest) {
-  return workspace_fits(call, longest + kTileRows);
+  constexpr int64_t kEnoughBlocks = 128;
+  const bool fills_device =
+      longest <= 2 * kTileRows || call.queries.offsets.items * call.query.size(1) >= kEnoughBlocks;
+  return fills_device && workspace_fits(call, longest + kTileRows);
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ Tensor multiply_in_buckets(const char* op, const Tensor& values, const CheckedOf
   const int64_t inner = values.size(1), columns = other.size(-1);
   std::vector<Extents> lengths;
   read_lengths(op, rows, 0, lengths);
-  const Buckets buckets(lengths, {{0, 0}}, 3 * (inner + columns) * values.itemsize(), values.device());
+  const Buckets buckets(lengths, {{0, 0, 3 * (inner + columns) * values.element_size()}}, 0, values.device());
   const Tensor left = buckets.pad(0, values.unsqueeze(0), rows);
   const Tensor right = transposed           ? buckets.pad(0, other.unsqueeze(0), rows)
                        : buckets.in_order() ? other

@@ -33,8 +33,10 @@ Tensor multiply_in_buckets(const Tensor& a, const Tensor& b, const IndexVector& 
   const int64_t heads = a.size(0), count = starts.of_a.items;
   std::vector<Extents> sizes(count);
   for (int64_t i = 0; i < 3 * count; ++i) sizes[i / 3][i % 3] = table[i];
-  const Operand in_a = transpose_a ? Operand{1, 0} : Operand{0, 1}, in_b = transpose_b ? Operand{2, 1} : Operand{1, 2};
-  const Buckets buckets(sizes, {in_a, in_b, {0, 2}}, divide_up(heads, 4), a.device());
+  const int64_t bytes = 3 * heads * a.element_size();
+  const Operand in_a = transpose_a ? Operand{1, 0, bytes} : Operand{0, 1, bytes};
+  const Operand in_b = transpose_b ? Operand{2, 1, bytes} : Operand{1, 2, bytes};
+  const Buckets buckets(sizes, {in_a, in_b, {0, 2, bytes}}, heads / 8, a.device());
   const Tensor staged = staging_table(3 * (count + 1), a.device()).view({3, -1});
   const CheckedOffsets* on_host[] = {&starts.of_a, &starts.of_b, &starts.of_out};
   for (int i = 0; i < 3; ++i) staged[i].copy_(on_host[i]->tensor);

@@ -35,6 +35,10 @@ struct ToSlotsPlan : Slots {
   const int64_t* order;  // the item in each slot
 
   RAGGED_INLINE Scaled groups() const { return {slots, lines}; }
+  // The slots were made from the host's copy of the lengths.
+  RAGGED_INLINE bool valid(int64_t i) const {
+    return items.valid(i) && (i == items.items || items.length(order[i]) <= slots.length(i));
+  }
 
   RAGGED_INLINE Run run(const Place& slot, int64_t position) const {
     const int64_t item = order[slot.item], size = slots.length(slot.item), length = items.length(item);

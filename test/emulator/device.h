@@ -79,6 +79,10 @@ inline uint32_t ballot(bool condition) {
   return bits;
 }
 
+inline void sync_warp() {
+  ballot(false);
+}
+
 inline int lowest_bit(uint32_t bits) {
   return __builtin_ctz(bits);
 }

@@ -134,8 +134,12 @@ class Length(Number, torch.SymInt):  # type: ignore[misc, override]
             return offsets
 
         def make() -> Tensor:
-            given = ragged()._offsets(self.each) if self._given_offsets is None else self._given_offsets
-            return sent_to(given, device)
+            given = self._given_offsets
+            if given is not None and is_compiling():
+                return sent_to(given, device)
+            # Not the given ones, which their owner may have reused since the batch left their device.
+            offsets = ragged()._offsets(self.each)
+            return sent_to(offsets if given is None else offsets.to(given.dtype), device)
 
         return self.cached(("offsets", device), make)
 

@@ -27,9 +27,11 @@ _serials = itertools.count()
 
 def sent_to(sizes: Tensor, device: torch.device) -> Tensor:
     """Sizes from the host keep a copy there, which the operators read instead of waiting for the GPU."""
-    sent = sizes.to(device, non_blocking=device.type == "cuda")
-    if sizes.is_cpu and sent is not sizes and type(sent) is Tensor:
-        _C.set_host_copy(sent, sizes)
+    if not sizes.is_cpu or device == HOST or is_compiling():
+        return sizes.to(device, non_blocking=device.type == "cuda")
+    copy = torch.empty(sizes.shape, dtype=sizes.dtype, device=HOST, pin_memory=device.type == "cuda").copy_(sizes)
+    sent = copy.to(device, non_blocking=True)
+    _C.set_host_copy(sent, copy)
     return sent
 
 
