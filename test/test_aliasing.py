@@ -322,6 +322,9 @@ def test_side_doors_give_what_dense_items_get(program):
         lambda rows: rows.t().t(),
         lambda rows: rows.repeat_interleave(2, 0),
         lambda rows: torch.stack([rows, rows]).sum(0),
+        lambda rows: torch.cat([piece * 2 for piece in rows.split(4)]),
+        lambda rows: torch.cat([rows[:2].sin(), rows[2:]]),
+        lambda rows: rows.flatten().flip(0).view(-1, 6),
     ],
 )
 def test_rows_that_may_have_moved_do_not_view_back(move):

@@ -66,6 +66,7 @@ def folded_heads(x):
 
 # These have a rule for each call.
 BATCHED = {
+    "weighted l1 of constants": lambda x: x * F.l1_loss(table(x)[0], table(x)[1], weight=table(x)[2].abs()),
     "positions": lambda x: x + table(x)[steps(x)] + table(x)[: x.size(1)].flip(0) + table(x)[-x.size(1) :],
     "mean by hand": lambda x: x.sum(1) / x.size(1) * x.size(1) ** -0.5,
     "halves": lambda x: torch.cat([x[:, x.size(1) // 2 :], x[:, : x.size(1) // 2]], 1),
@@ -98,7 +99,20 @@ SLOW = {
     "strides": lambda x: x.as_strided((1, x.size(1), 2), (0, x.stride(1), 2), x.storage_offset()),
     "write through a view": lambda x: (y := x * 1, y[0].unfold(0, 1, 2).mul_(3))[0],
     "caught exception": lambda x: swallowing(x),
+    "weighted l1": lambda x: F.l1_loss(x, x * 0, weight=x.abs())[None],
+    "division by zero": lambda x: dividing(x),
+    "long ints": lambda x: x * ((1 << (x.size(1) * 32)) % 7) * ((x.size(1) * 2**62) % 5),
+    "rounding to digits": lambda x: x * round(x.size(1) * 0.15, 1),
+    "overlapping targets": lambda x: (y := x * 1, torch._foreach_add_([y[:, 1:], y], 1))[0],
+    "seeded generator": lambda x: x * torch.randn(4, generator=torch.Generator().manual_seed(0)).to(x),
 }
+
+
+def dividing(x):
+    try:
+        return x * (1 / (x.size(1) - 4))
+    except ZeroDivisionError:
+        return x
 
 
 def swallowing(x):
@@ -423,3 +437,14 @@ def test_nothing_is_kept_alive(name):
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore:per_item")
+def test_a_write_to_the_memory_of_an_array_is_not_lost():
+    def through_numpy(x):
+        array = np.zeros((1, 4))
+        torch.as_tensor(array).copy_(x.sum(1))
+        return torch.tensor(array)
+
+    with pytest.raises(RuntimeError, match="a change to a tensor from outside"):
+        per_item(through_numpy)(nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)]))

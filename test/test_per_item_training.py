@@ -255,3 +255,16 @@ def test_a_compiler_that_our_change_does_not_reach_raises(monkeypatch):
     monkeypatch.setattr(dynamo_patch.builder, "construct_tensor_variable", dynamo_patch._construct)
     with pytest.raises(Exception, match="torch_ragged cannot compile"):
         torch.compile(lambda x: x / x.size(1), backend="aot_eager")(nested.nested_tensor([[1.0], [2.0, 3.0]]))
+
+
+@pytest.mark.filterwarnings("ignore:per_item")
+def test_a_hook_on_a_view_of_a_parameter_sees_each_items_gradient():
+    weight = torch.ones(1, 1, requires_grad=True)
+
+    def clipping(x):
+        view = weight.t()
+        view.register_hook(lambda gradient: gradient.clamp(max=1))
+        return (x * view).sum(1)
+
+    per_item(clipping)(nested.nested_tensor([[1.0, 2.0], [1.0, 2.0, 4.0]])).sum().backward()
+    assert weight.grad.item() == 2

@@ -168,3 +168,12 @@ def has_memory(tensor: Tensor) -> bool:
 def transform_depth() -> int:
     """How many transforms of torch.func are running."""
     return torch._C._functorch.get_dynamic_layer_stack_depth()
+
+
+def with_dropped_weight(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """``F.l1_loss`` does not hand its ``weight`` to ``__torch_function__``, so it is read from that call's frame."""
+    frame: Any = inspect.currentframe()
+    while frame is not None and frame.f_code is not torch.nn.functional.l1_loss.__code__:
+        frame = frame.f_back
+    weight = None if frame is None else frame.f_locals.get("weight")
+    return kwargs if weight is None else {"weight": weight} | kwargs

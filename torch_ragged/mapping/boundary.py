@@ -11,6 +11,7 @@ from ..tensor.batch import Batch, is_ragged, plain, wrap
 from ..tensor.blocks import with_last
 from ..tensor.checks import expected, known
 from ..tensor.constructors import as_nested_tensor
+from ..tensor.gradients import running_for
 from ..tensor.items import item_at, picked
 from ..tensor.length import Length, Real
 from ..tensor.number import Items, Number
@@ -71,7 +72,8 @@ class Translator:
         structure = batch.structure
         result = Structure(self.items, tuple(map(self.length, structure.lengths)), structure.dims, structure.batch_dim)
         if len(structure.dims) > 1:
-            result.count.note_total(batch.rows.shape[0])
+            with running_for(self.items):  # hidden lengths do not multiply outside their run
+                result.count.note_total(batch.rows.shape[0])
         return Batch(batch.rows, result)
 
 

@@ -179,6 +179,8 @@ class _Call:
             for given in self.given if run.items is not None and run.is_whole_batch else ():
                 if getattr(given, "_source", None) is not None:
                     by_identity[id(given)]._source = given._source
+                if is_ragged(given) and given._structure.batch_dim == 0:
+                    by_identity[id(given)]._levels = given._levels
             args, kwargs = self.contents.mapped(lambda x: by_identity.get(id(x), x))
             containers = {i: Contents(x) for i, x in enumerate([*args, *kwargs.values()]) if not isinstance(x, Tensor)}
         try:

@@ -52,6 +52,14 @@ def draws_for_each_item(func: Function, args: Args, kwargs: Kwargs) -> bool:
     return any(x.dim() > 0 for x in tensors) if tensors else True
 
 
+def is_newly_seeded(generator: torch.Generator | None) -> bool:
+    """If the function itself has seeded it, each item alone would get the same numbers."""
+    if generator is None or is_compiling():
+        return False
+    fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
+    return torch.equal(generator.get_state(), fresh.get_state())
+
+
 def draw_from_sizes(func: Function, args: Args, kwargs: Kwargs, items: Items) -> Any:
     """Serves the draws that take no tensor. Gives NotImplemented for the others."""
     if func in _FROM_SIZES:

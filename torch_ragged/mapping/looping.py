@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._private import backward_pass_id, has_memory, memory_id, shares_memory
-from ..tensor.aliasing import Source, as_view, note_write, rows_to_write
+from ..tensor.aliasing import Source, as_view, first_origin, note_write, rows_to_write
 from ..tensor.arguments import Args, Kwargs, leaves, mapped, written_by
 from ..tensor.batch import Batch, is_ragged, wrap_new
 from ..tensor.errors import Disagreement, Interruption, name_of, running, user_line
@@ -131,6 +131,9 @@ class Loop:
         if func in _NEED_OWN_TENSOR:
             split_into_items(self.items, name)
         written: list[Any] = written_by(func, self.args, self.kwargs)
+        memories = [memory_id(first_origin(x)._rows) for x in written if has_memory(x._rows)]
+        if len(set(memories)) < len(memories):
+            split_into_items(self.items, f"{name}, which writes to views of one tensor")
         for x in written:
             rows_to_write(x)
         columns = [x.tolist() if isinstance(x, Number) else unbound(Batch.of(x)) for x in self.varying]

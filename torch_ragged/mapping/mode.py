@@ -21,6 +21,7 @@ from .._private import (
     run_eagerly,
     saved_tensor_hooks,
     transform_depth,
+    with_dropped_weight,
     with_rules,
 )
 from ..tensor.aliasing import WriteToShared, first_origin
@@ -45,7 +46,7 @@ _ABOUT_THE_SHAPE = {questions.size, questions.ask_wrapper, questions.numel, ques
 _GIVE_ONE_VALUE = {questions.only_value, questions.contains}
 _BACKWARD = {Tensor.backward, torch.autograd.backward}
 (_GRAD_FN,) = getters("grad_fn")
-_SPECIAL = {*BATCH_NORMS, *_BACKWARD, Tensor.register_hook}
+_SPECIAL = {*BATCH_NORMS, *_BACKWARD, Tensor.register_hook, torch.nn.functional.l1_loss}
 
 
 class Run(TorchFunctionMode):
@@ -102,6 +103,13 @@ class Run(TorchFunctionMode):
     def _call(self, func: Function, types: Any, args: Args, kwargs: Kwargs) -> Any:
         if func in _SPECIAL:
             args, kwargs = self._before_special(func, args, kwargs)
+        if (
+            kwargs
+            and self.items is not None
+            and not self.has_ended
+            and drawing.is_newly_seeded(kwargs.get("generator"))
+        ):
+            split_into_items(self.items, "a generator that has just been seeded")
         if not self._has_items((args, kwargs) if kwargs else args):
             result = self._on_shared(func, types, args, kwargs)
         else:
@@ -117,12 +125,15 @@ class Run(TorchFunctionMode):
         if func in BATCH_NORMS and spans_the_batch(func, args, kwargs):
             statistics = (*args[1:5], kwargs.get("running_mean"), kwargs.get("running_var"))
             self.take_once("batch norm in training", user_line(), *[x for x in statistics if type(x) is Tensor])
+        elif func is torch.nn.functional.l1_loss:
+            return args, with_dropped_weight(kwargs)
         elif func in _BACKWARD:
             self.backward_passes += 1
             if self.items is not None and not self.has_ended:  # a tensor that the items share would get the sum
                 split_into_items(self.items, "a backward pass")
         elif func is Tensor.register_hook and self.items is not None:
-            if not is_ragged(args[0]) and self.shared.was_made(args[0]) and not self.has_ended:
+            is_shared = not is_ragged(args[0]) and (self.shared.was_made(args[0]) or not args[0].is_leaf)
+            if is_shared and not self.has_ended:
                 raise WriteToShared(args[0])  # so that the hook sees each item's own gradient
             if is_ragged(args[0]):
                 return (args[0], functools.partial(self.later, *args[1:], *kwargs.values())), {}

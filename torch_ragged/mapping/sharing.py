@@ -17,6 +17,8 @@ from .state import CallState
 
 # A graph cannot start again, so there these give each item a tensor of its own at once.
 BUFFERS = set(functions_named("zeros empty full new_zeros new_empty new_full"))
+# Their result may lie in the memory of an array, which is from outside.
+_MAY_BORROW = set(functions_named("as_tensor asarray frombuffer"))
 
 
 class SharedTensors:
@@ -43,7 +45,7 @@ class SharedTensors:
             return self._own_copy(result) if func in BUFFERS and isinstance(result, Tensor) else result
         known = [memory_id(x) for x in given if type(x) in (Tensor, torch.nn.Parameter, DenseView) and has_memory(x)]
         new = [x for x in leaves(result) if type(x) is Tensor and has_memory(x) and memory_id(x) not in known]
-        if not new:
+        if not new or (func in _MAY_BORROW and not new[0].untyped_storage().resizable()):
             return result
         line = user_line()
         if line in self.call.lines_of_buffers and self.items is not None:

@@ -261,8 +261,8 @@ def as_view(x: Wrapper, result: Batch, source: Any = None) -> Any:
         return dense_view(view, source)
     if source is not None:
         view._source = source
-    if x._scattered:
-        view._scattered = True
+    if x._levels is not None and len(x._levels) == result.dim():  # a rule that moves or cuts dims then sets its own
+        view._levels = x._levels
     return view
 
 

@@ -112,6 +112,10 @@ class Length(Number, torch.SymInt):  # type: ignore[misc, override]
         return self._padded
 
     @property
+    def largest(self) -> int:
+        return self._padded if self.is_size and self._padded is not None else super().largest
+
+    @property
     def longest(self) -> int:
         def find() -> int:
             each = self.on_host()

@@ -111,6 +111,11 @@ class Number(Arithmetic):
     def tolist(self) -> list[Any]:
         return self.cached("list", lambda: self.on_host().tolist())
 
+    @property
+    def largest(self) -> Any:
+        """A bound on the absolute values."""
+        return self.cached("largest", lambda: self.on_host().abs().max().item() if len(self.each) else 0)
+
     def common_value(self) -> Any:
         """The value that all items have, or None."""
         if is_compiling():
@@ -143,6 +148,8 @@ class Number(Arithmetic):
         if any(isinstance(x, Number) and x.items.are_stale for x in operands):
             return _with_stale(name, operands)
         operands = tuple(map(_plain, operands))
+        if not is_compiling() and _needs_python(name, operands):
+            return on_sizes(name, *[x.one(f"the result of {name}") if isinstance(x, Number) else x for x in operands])
         if _changes_nothing(name, *operands):
             return self
         return self.cached((name, *map(_key, operands)), lambda: self._calculated(name, operands))
@@ -290,6 +297,17 @@ def _changes_nothing(name: str, first: Any, second: Any = None) -> bool:
     if name in ("add", "sub", "mul", "floordiv") and type(second) is int:
         return second == (name in ("mul", "floordiv"))
     return name in ("ceil", "floor", "trunc", "round") and second is None and isinstance(first, torch.SymInt)
+
+
+def _needs_python(name: str, operands: tuple[Any, ...]) -> bool:
+    """Where a tensor would give another result: it has no ZeroDivisionError, no long ints, and rounds in binary."""
+    last = operands[-1]
+    if name == "truediv":
+        return last.cached("has zero", lambda: not last.on_host().all()) if isinstance(last, Number) else last == 0
+    if name not in ("mul", "lshift") or any(isinstance(x, float) for x in operands):
+        return name == "round" and len(operands) == 2
+    a, b = (x.largest if isinstance(x, Number) else abs(x) for x in operands)
+    return (a * b if name == "mul" else a << min(b, 64)) >= 2**63
 
 
 def _with_tensor(name: str, first: Any, second: Any) -> Tensor:

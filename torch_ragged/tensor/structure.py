@@ -185,9 +185,12 @@ class Folded:
     form = None
     hidden = False
 
-    def __init__(self, count: Length | None = None, from_graph: bool = False, moved: Length | None = None) -> None:
+    def __init__(
+        self, count: Length | None = None, from_graph: bool = False, moved: Length | None = None, is_piece: bool = False
+    ) -> None:
         self.count = count
         self.moved = moved  # in place of count, after a call that may have changed the order of the rows
+        self.is_piece = is_piece  # whether it has only some of the moved rows
         self.parts: dict[torch.device, tuple[Tensor, Tensor]] = {}
         self.from_graph = from_graph  # then its gradient must be a wrapper too, and is otherwise plain
 

@@ -37,7 +37,7 @@ class Wrapper(Tensor):
     _structure: Any
     _source: Any = None  # an aliasing.Source, if the rows are a copy that stands for a view
     _is_graph_input = False
-    _scattered = False  # whether a dense tensor made in the same way would not be contiguous
+    _levels: Any = None  # see strides.py
 
     # The compiler would try to rebuild a wrapper from its base.
     _base = None  # type: ignore[assignment]

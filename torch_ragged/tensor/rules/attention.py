@@ -16,6 +16,7 @@ from ..errors import unsupported
 from ..number import Number
 from ..operands import Frame, common_structure, unexpanded
 from ..registry import Function, rule
+from ..strides import with_levels
 from ..structure import Structure
 from .forms import padded
 
@@ -143,4 +144,5 @@ def scaled_dot_product_attention(
     if (variant := getattr(attn_mask, "variant", None)) is not None:  # torch's CausalBias, whose contents mean nothing
         is_causal = variant.name == "UPPER_LEFT" or q.structure.count.is_same(k.structure.count)
         attn_mask = None if is_causal else _aligned_at_the_end(q, k)
-    return as_given(attend(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa), query).result()
+    result = as_given(attend(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa), query).result()
+    return with_levels(result, (3, 1, 2, 0) if rank == 4 else None)  # torch's kernels put the heads inside too

@@ -14,6 +14,7 @@ from ..length import Length, Size, at_least
 from ..number import Items, Number
 from ..registry import Function, rule
 from ..sizes import given_sizes
+from ..strides import of_format, with_levels
 from ..structure import Structure
 from ..type import RaggedTensor
 
@@ -35,8 +36,8 @@ def new_like(
 ) -> Tensor:
     if layout not in (None, torch.jagged, torch.strided) or any(map(is_ragged, args)):
         raise unsupported(func, f"with layout {layout} or a ragged value")
-    kwargs.pop("memory_format", None)
-    return _leaf(func(input._rows, *args, **kwargs), input._structure, requires_grad)
+    levels = of_format(kwargs.pop("memory_format", None), input)
+    return with_levels(_leaf(func(input._rows, *args, **kwargs), input._structure, requires_grad), levels)
 
 
 def _sizes_and_rest(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:

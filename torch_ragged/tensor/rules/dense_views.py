@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import l1_loss
 
 from ..._extension import _C
-from ..._private import as_plain_tensors, is_fake, shares_memory
+from ..._private import as_plain_tensors, is_fake, shares_memory, with_dropped_weight
 from ..aliasing import OfData, as_view, dense_view, note_write, rows_to_write
 from ..arguments import Args, Kwargs, has_numbers, leaves, mapped, with_plain_numbers, written_by
 from ..batch import is_ragged, unwrap, wrap
@@ -18,11 +19,14 @@ from ..number import Number
 from ..registry import Function, functions_named, getters, step
 from ..reshaping import is_free
 from ..sizes import given_sizes
+from ..strides import after_reshape, has_format
 from ..structure import Folded
 from ..type import DenseView
 from .reshape import viewed_back
 
 _RESHAPES = set(functions_named("view reshape unflatten"))
+_MAY_COPY = set(functions_named("contiguous reshape flatten ravel"))
+_CUTS = set(functions_named("split split_with_sizes chunk tensor_split narrow"))
 # With their result's first dim as long as the rows, these may still have moved the rows.
 _MOVE_ROWS = {
     *functions_named("t transpose swapaxes swapdims permute movedim moveaxis adjoint rot90 flipud einsum tensordot"),
@@ -66,7 +70,8 @@ def _as_batch_again(func: Function, view: DenseView, args: Args, kwargs: Kwargs)
     if folded.count is not None and (sizes := _item_sizes(func, rows, folded.count, args, kwargs)) is not None:
         batch = viewed_back(rows.view_as(rows), folded.count, sizes)
         return as_view(view, batch) if shares_memory(batch.rows, rows) else batch.result()
-    if folded.moved is not None and rows.dim() > 0 and _item_sizes(func, rows, folded.moved, args, kwargs) is not None:
+    may_hold_all = folded.moved is not None and not folded.is_piece and rows.dim() > 0
+    if may_hold_all and _item_sizes(func, rows, folded.moved, args, kwargs) is not None:
         raise Refused(
             f"{func.__name__}: this tensor holds the flattened rows of a batch, but an earlier call may have moved "
             "them, so they cannot be told apart by item. If they are still in order, use x.with_values(rows)."
@@ -74,12 +79,29 @@ def _as_batch_again(func: Function, view: DenseView, args: Args, kwargs: Kwargs)
     return None
 
 
-def _moved(views: list[DenseView], result: Tensor) -> Length | None:
-    """The rows that each item had, if ``result`` may still hold them all, in an order that we do not know."""
+def _would_be_a_copy(func: Function, view: DenseView, result: Tensor) -> bool:
+    """For a selection such as ``x[:, :, -1]``, whose rows are packed where those of a dense item would have gaps."""
+    if view._levels is None or not shares_memory(result, view._rows):
+        return False
+    if func is Tensor.contiguous:
+        return not has_format(view, None)
+    keeps_batch = result.dim() > 0 and known(result.shape[0] == view._rows.shape[0])
+    return after_reshape(view, result.shape[1:] if keeps_batch else [view._rows.shape[1:].numel()]) is None
+
+
+def _after_moving(func: Function, views: list[DenseView], args: Args, result: Tensor) -> Folded | None:
+    """If ``result`` may hold the rows of a batch in an unknown order, or is a piece that may be joined again."""
     for view in views:
-        count = view._structure.moved if view._structure.count is None else view._structure.count
-        if count is not None and known(count.total > 1) and any(known(n % count.total == 0) for n in result.shape):
-            return count
+        folded, rows = view._structure, view._rows
+        count = folded.moved if folded.count is None else folded.count
+        if count is None or not known(count.total > 1) or result.dim() == 0:
+            continue
+        is_reshaped = func in _MAY_COPY or func is Tensor.view
+        if any(known(n % count.total == 0) for n in result.shape) or (is_reshaped and not folded.is_piece):
+            return Folded(moved=count)
+        is_cut = func in _CUTS or (func is Tensor.__getitem__ and isinstance(listed(args[1])[0], slice))
+        if is_cut or (folded.is_piece and (func is torch.cat or known(result.shape[0] == rows.shape[0]))):
+            return Folded(moved=count, is_piece=True)
     return None
 
 
@@ -103,6 +125,7 @@ def _count_after(func: Function, view: DenseView, args: Args, kwargs: Kwargs, re
 
 @step("dense view")
 def on_dense_views(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    kwargs = with_dropped_weight(kwargs) if func is l1_loss else kwargs
     if func in _OF_THE_WRAPPER:
         with as_plain_tensors():
             return func(*args, **kwargs)
@@ -124,6 +147,8 @@ def on_dense_views(func: Function, args: Args, kwargs: Kwargs) -> Any:
         if is_reshape and (batch := _as_batch_again(func, views[0], args[1:], kwargs)) is not None:
             return batch
     result = func(*plain_args, **plain_kwargs)
+    if func in _MAY_COPY and args[0] is views[0] and _would_be_a_copy(func, views[0], result):
+        result = result.clone()
     with as_plain_tensors():
         for view in written:
             note_write(view)
@@ -155,9 +180,8 @@ def _remembering(func: Function, views: list[DenseView], args: Args, kwargs: Kwa
     count = next((count for count in counts if count is not None), None)
     # The compiler detaches its own copy of an output, and refuses a plain one that shares its memory.
     stays = is_fake(result) and (is_detached or func is Tensor.contiguous or shares_memory(result, views[0]._rows))
-    moved = _moved(views, result) if count is None else None
-    remembers = stays or count is not None or moved is not None
-    return dense_view(result, source, Folded(count, moved=moved) if remembers else None)
+    folded = _after_moving(func, views, args, result) if count is None else Folded(count)
+    return dense_view(result, source, Folded() if stays and folded is None else folded)
 
 
 def with_lengths(func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:

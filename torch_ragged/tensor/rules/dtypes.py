@@ -12,6 +12,7 @@ from ..checks import known_contiguous
 from ..errors import unsupported
 from ..length import Length
 from ..registry import Function, getters, rule
+from ..strides import has_format, of_format, with_levels
 from ..type import RaggedTensor
 
 
@@ -20,12 +21,15 @@ def convert(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = mapped(lambda x: x._rows if is_ragged(x) else x, (args, kwargs))
     if not is_ragged(input):
         return func(input, *args, **kwargs)
-    kwargs.pop("memory_format", None)
+    memory_format = kwargs.pop("memory_format", None)
     rows = unwrap(input)
     result = func(rows, *args, **kwargs)
     if not isinstance(result, Tensor):
         return result
-    return input if result is rows else wrap(result, input._structure)
+    if result is rows and memory_format in (torch.channels_last, torch.channels_last_3d):
+        # Unlike contiguous(), it looks at the order of all dims, and allows gaps.
+        result = rows if of_format(None, input) == of_format(memory_format, input) else rows.clone()
+    return input if result is rows else with_levels(wrap(result, input._structure), of_format(memory_format, input))
 
 
 @rule("as_tensor")
@@ -37,10 +41,18 @@ def as_tensor(func: Function, data: Any, dtype: Any = None, device: Any = None) 
 
 @rule("contiguous")
 def contiguous(func: Function, input: RaggedTensor, memory_format: Any = None) -> RaggedTensor:
-    if not input._scattered and is_contiguous(func, input):
+    levels = of_format(memory_format or torch.contiguous_format, input)
+    is_view = has_format(input, memory_format)
+    if is_view and (levels is not None or is_contiguous(func, input)):
         return input
-    batch = Batch.of(input)
-    return Batch.of_values(batch.values().clone(memory_format=torch.contiguous_format), batch.structure).result()
+    if levels is not None:
+        return with_levels(wrap(unwrap(input).clone(), input._structure), levels)
+
+    def packed(batch: Batch) -> Batch:
+        return Batch.of_values(batch.values().clone(memory_format=torch.contiguous_format), batch.structure)
+
+    # Only our rows are out of order, where dense code would return the tensor itself.
+    return view_of(input, packed) if is_view else packed(Batch.of(input)).result()
 
 
 @rule("is_contiguous")

@@ -21,6 +21,7 @@ from ..operands import Frame
 from ..registry import Function, rule
 from ..reshaping import reshaped
 from ..sizes import ordinary
+from ..strides import after_cut, are_equal, item_sizes, levels_of, with_levels, without_singles
 from ..structure import Structure
 from ..type import RaggedTensor
 from .reshape import per_item_view
@@ -158,17 +159,22 @@ def _slices_of_shared(table: Tensor, keys: dict[int, slice], structure: Structur
     return Batch(table.index_select(0, places[0]) if len(places) == 1 else table[tuple(places)], result)
 
 
-def _leaves_gaps(x: RaggedTensor, keys: Keys) -> bool:
-    """Whether these numbers and slices would give a dense item that is not contiguous."""
-    structure, has_lines = x._structure, False
-    for dim, key in enumerate([key for key in keys if key is not None]):
-        if dim == structure.batch_dim:
-            continue
-        is_slice = isinstance(key, slice)
-        if not is_everything(key) and (has_lines or (is_slice and key.step not in (None, 1))):
-            return True
-        has_lines = has_lines or (is_slice and not known(x.shape[dim] == 1))
-    return False
+def _with_gaps(view: Any, x: RaggedTensor, keys: Keys) -> Any:
+    """Notes how these numbers and slices would leave a dense item in memory."""
+    if not hasattr(view, "_levels"):
+        return view
+    sizes, new_sizes = item_sizes(x), item_sizes(view)
+    levels = without_singles(levels_of(x), sizes)
+    kept: list[int | None] = []  # the dim of x that each new one is
+    dim = 0
+    for key in keys:
+        if isinstance(key, slice) and not is_everything(key) and not are_equal(sizes[dim], new_sizes[len(kept)]):
+            step = 1 if key.step is None else key.step
+            levels = after_cut(levels, dim, step != 1, not are_equal(sizes[dim], new_sizes[len(kept)] * step))
+        if key is None or isinstance(key, slice):
+            kept.append(None if key is None else dim)
+        dim += key is not None
+    return with_levels(view, tuple([None if d is None else levels[d] for d in kept]) + levels[dim:])
 
 
 @rule("__getitem__", takes_lengths=True)
@@ -184,10 +190,7 @@ def getitem(func: Any, input: Any, index: Any) -> Tensor:
         item = item[rest] if rest else item
         return item if copies else view_of_rows(input, item)
     if not any(isinstance(key, Tensor) for key in keys):
-        view = view_of(input, lambda batch: _basic(batch, keys)[0])
-        if is_ragged(view) and _leaves_gaps(input, keys):
-            view._scattered = True
-        return view
+        return _with_gaps(view_of(input, lambda batch: _basic(batch, keys)[0]), input, keys)
     result = _taken(Batch.of(input), keys)
     return result.result() if isinstance(result, Batch) else result
 
@@ -332,9 +335,9 @@ def split(func: Function, input: Any, *args: Any, dim: int = 0, **kwargs: Any) -
     if input.dim() == 0 or is_ragged(how) or (has_numbers(how) and dim not in batch.structure.dims):
         raise unsupported(func, "of a fixed size by lengths")
     if batch.is_dense(dim):
-        return tuple(
-            as_view(input, batch.with_rows(part)) for part in func(batch.rows, how, batch.structure.rows_dim(dim))
-        )
+        parts = func(batch.rows, how, batch.structure.rows_dim(dim))
+        levels = after_cut(levels_of(input), dim) if len(parts) > 1 else input._levels
+        return tuple(with_levels(as_view(input, batch.with_rows(part)), levels) for part in parts)
     if dim == batch.structure.batch_dim:
         points = list(itertools.accumulate([len(part) for part in func(batch.offsets()[:-1], how, 0)], initial=0))
     else:
@@ -354,7 +357,9 @@ def unbind(func: Function, input: RaggedTensor, dim: int = 0) -> tuple[Tensor, .
     if dim in structure.dims:
         return tuple(_on_dim(input, dim, i) for i in range(structure.length(dim)))
     smaller = structure.removed([dim])
-    return tuple(as_view(input, Batch(part, smaller)) for part in batch.rows.unbind(structure.rows_dim(dim)))
+    levels = without_singles(levels_of(input), item_sizes(input))
+    parts = batch.rows.unbind(structure.rows_dim(dim))
+    return tuple(with_levels(as_view(input, Batch(part, smaller)), levels[:dim] + levels[dim + 1 :]) for part in parts)
 
 
 @rule("masked_select")

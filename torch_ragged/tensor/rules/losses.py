@@ -5,6 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._private import with_dropped_weight
 from ..batch import Batch, is_ragged
 from ..checks import expected
 from ..errors import unsupported
@@ -68,6 +69,7 @@ def _whole(frame: Frame, other: Any) -> Any:
     ),
 )
 def elementwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    kwargs = with_dropped_weight(kwargs) if func is F.l1_loss else kwargs
     if func is F.gaussian_nll_loss and isinstance(variance := args[2], Tensor) and variance.dim() == args[0].dim() - 1:
         variance = (
             Batch.of(variance).unsqueezed(variance.dim()).result() if is_ragged(variance) else variance[..., None]

@@ -11,6 +11,7 @@ from ..errors import unsupported
 from ..number import Number
 from ..operands import Frame
 from ..registry import Function, is_function, rule
+from ..strides import of_format, with_levels
 from ..type import RaggedTensor
 
 UNARY = """
@@ -56,7 +57,8 @@ def _finished(x: RaggedTensor, rows: Tensor, result: Any) -> Any:
     if result is rows:  # such as dropout in evaluation
         return x
     if isinstance(result, Tensor):
-        return wrap(result, x._structure)
+        wrapped = wrap(result, x._structure)
+        return wrapped if x._levels is None else with_levels(wrapped, of_format(None, x))
     return result if result is NotImplemented else each_tensor(result, lambda part: wrap(part, x._structure))
 
 
@@ -81,14 +83,19 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
         return _finished(x, own := unwrap(x), func(own, **kwargs))
     if (out := kwargs.pop("out", None)) is not None:
         return write_out(func, out, pointwise(func, *args, **kwargs))
-    kwargs.pop("memory_format", None)
+    memory_format = kwargs.pop("memory_format", None)
     operands = [*args, *kwargs.values()]
     frame = Frame.common(operands)
     given, dtypes = _rows_of_all(func, frame, operands)
     result = func(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
     if result is NotImplemented or (result is given[0] and is_ragged(operands[0])):
         return operands[0] if result is given[0] else result
-    return each_tensor(result, lambda part: wrap(part.to(dtypes.get(part.dtype, part.dtype)), frame.structure))
+    # As in torch, the first operand with all the dims says how the result lies in memory.
+    model = next((x for x in operands if is_ragged(x) and x.dim() == frame.rank), None)
+    levels = None if model is None else of_format(memory_format, model)
+    return each_tensor(
+        result, lambda part: with_levels(wrap(part.to(dtypes.get(part.dtype, part.dtype)), frame.structure), levels)
+    )
 
 
 def _rows_of_all(func: Function, frame: Frame, operands: list[Any]) -> tuple[list[Any], dict[torch.dtype, torch.dtype]]:

@@ -19,6 +19,7 @@ from ..operands import Frame
 from ..registry import Function, rule
 from ..reshaping import filled, is_free, reshaped
 from ..sizes import given_sizes
+from ..strides import REPEATED, after_reshape, is_single, item_sizes, levels_of, with_levels, without_singles
 from ..structure import Folded, Structure
 from ..type import RaggedTensor
 from .dtypes import view_as_dtype
@@ -41,24 +42,18 @@ def _reshape_items(input: RaggedTensor, sizes: list[Size], batch_dim: int | None
     def take(batch: Batch) -> Batch:
         return reshaped(batch.item(), sizes).with_batch(batch_dim)
 
-    if input._scattered and not must_view:  # dense code would copy in order to merge a ragged dim with another
-        batch = Batch.of(input)
-        result = take(batch)
-        if _wide_dims(result.item()) < _wide_dims(batch.item()) and not _same_lengths(
-            result.structure, batch.structure
-        ):
-            return result.results(result.rows.clone() if shares_memory(result.rows, batch.rows) else result.rows)
-        if _wide_dims(result.item()) <= _wide_dims(batch.item()) and not shares_memory(result.rows, batch.rows):
-            return result.result()
-    return view_of(input, take)
+    return _as_in_dense_code(input, view_of(input, take), must_view)
 
 
-def _wide_dims(item: Batch) -> int:
-    return len([size for size in item.sizes() if type(size) is Length or not known(size == 1)])
-
-
-def _same_lengths(a: Structure, b: Structure) -> bool:
-    return len(a.lengths) == len(b.lengths) and all(x is y for x, y in zip(a.lengths, b.lengths, strict=True))
+def _as_in_dense_code(input: RaggedTensor, view: Any, must_view: bool) -> Any:
+    """``view``, a reshape of ``input``, or a copy of it if that is what dense code would give."""
+    if input._levels is None or not is_ragged(view):
+        return view
+    levels = after_reshape(input, item_sizes(view))
+    if levels is not None or must_view:
+        return with_levels(view, levels)
+    batch = Batch.of(view)
+    return batch.results(batch.rows.clone() if shares_memory(batch.rows, input._rows) else batch.rows)
 
 
 def _without_batch(input: RaggedTensor, row: list[Size], must_view: bool) -> Tensor:
@@ -109,7 +104,7 @@ def reshape(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
     if (row := _row_shape(input, sizes)) is not None:
         rows = unwrap(input)
         if shares_memory(result := rows.reshape(row), rows):
-            return as_view(input, Batch(result, structure))
+            return _as_in_dense_code(input, as_view(input, Batch(result, structure)), must_view)
     if structure.batch_dim is None:
         return _reshape_items(input, sizes, None, must_view)
     count, place = structure.items.count, structure.batch_dim
@@ -190,7 +185,7 @@ def unflatten(func: Any, input: Any, dim: int, sizes: Any) -> RaggedTensor:
         raise unsupported(func, "of the batch")
     if dim not in structure.dims and not has_numbers(parts):
         rows = torch.unflatten(unwrap(input), structure.rows_dim(dim), parts)
-        return as_view(input, Batch(rows, structure.inserted(dim, len(parts) - 1)))
+        return _as_in_dense_code(input, as_view(input, Batch(rows, structure.inserted(dim, len(parts) - 1))), True)
     shape, place = structure.sizes(input._rows), structure.batch_dim
     shape[dim : dim + 1] = filled([shape[dim]], parts)
     if place is not None:
@@ -217,8 +212,10 @@ def _made_ragged(batch: Batch, lengths: dict[int, Length]) -> Batch:
 def expand(func: Any, input: Any, *args: Any, implicit: bool = False, **kwargs: Any) -> RaggedTensor:
     sizes = given_sizes(args, kwargs)
     input = per_item_view(input, sizes)
+    levels = (None,) * (len(sizes) - input.dim()) + levels_of(input)
     if len(sizes) != input.dim():
         input = view_of(input, lambda batch: _with_rank(func, batch, len(sizes)))
+    before = item_sizes(input)
     structure, old, lengths = input._structure, input._structure.sizes(input._rows), {}
     singles = [
         d for d in structure.dims if not is_free(sizes[d]) and sizes[d] is not old[d] and known(old[d].padded == 1)
@@ -249,7 +246,10 @@ def expand(func: Any, input: Any, *args: Any, implicit: bool = False, **kwargs: 
         with with_rules():
             return input.expand(sizes)
     dense = [size for d, size in enumerate(sizes) if d not in input._structure.special_dims]
-    return view_of(input, lambda batch: batch.with_rows(batch.rows.expand(-1, *dense)))
+    view = view_of(input, lambda batch: batch.with_rows(batch.rows.expand(-1, *dense)))
+    grown = [is_single(a) and not is_single(b) for a, b in zip(before, item_sizes(view), strict=True)]
+    levels = without_singles(levels, before)
+    return with_levels(view, tuple([REPEATED if grew else n for grew, n in zip(grown, levels, strict=True)]))
 
 
 @rule("expand_as")

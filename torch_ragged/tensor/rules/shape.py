@@ -7,20 +7,19 @@ from torch import Tensor
 
 from ..._private import is_compiling
 from ..aliasing import as_view, view_of
-from ..batch import Batch, is_ragged, unwrap
+from ..batch import Batch, unwrap
 from ..checks import known, listed, wrapped_dim, wrapped_dims
 from ..errors import unsupported
 from ..registry import Function, getters, rule
 from ..sizes import given_sizes
+from ..strides import levels_of, with_levels, without_singles
 from ..type import RaggedTensor
 
 
 def permuted(input: RaggedTensor, order: list[int]) -> RaggedTensor:
     structure, rows_order = input._structure.permuted(tuple(order))
-    result = as_view(input, Batch(unwrap(input).permute(rows_order), structure))
-    if is_ragged(result) and order != sorted(order):
-        result._scattered = True
-    return result
+    result, levels = as_view(input, Batch(unwrap(input).permute(rows_order), structure)), levels_of(input)
+    return with_levels(result, tuple([levels[dim] for dim in order]))
 
 
 @rule("permute", takes_lengths=True)
@@ -70,7 +69,9 @@ def movedim(func: Any, input: RaggedTensor, source: Any, destination: Any) -> Ra
 
 @rule("unsqueeze", takes_lengths=True)
 def unsqueeze(func: Any, input: RaggedTensor, dim: int) -> RaggedTensor:
-    return as_view(input, Batch.of(input).unsqueezed(wrapped_dim(dim, input.dim() + 1)))
+    dim, levels = wrapped_dim(dim, input.dim() + 1), input._levels
+    view = as_view(input, Batch.of(input).unsqueezed(dim))
+    return view if levels is None else with_levels(view, (*levels[:dim], None, *levels[dim:]))
 
 
 @rule("squeeze")
@@ -82,7 +83,11 @@ def squeeze(func: Function, input: RaggedTensor, *args: Any, dim: Any = None) ->
     else:
         dims = [d for d in range(rank) if structure.hidden or d not in structure.special_dims]
     gone = [d for d in dims if d != structure.batch_dim and _is_one(sizes[d], d in structure.dims)]
-    return view_of(input, lambda batch: batch.squeezed(gone))
+    view = view_of(input, lambda batch: batch.squeezed(gone))
+    if input._levels is None:
+        return view
+    levels = without_singles(input._levels, [1 if d in gone else 2 for d in range(rank)])
+    return with_levels(view, tuple([level for d, level in enumerate(levels) if d not in gone]))
 
 
 def _is_one(size: Any, is_ragged_dim: bool) -> bool:
