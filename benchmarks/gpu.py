@@ -47,7 +47,7 @@ def run(cases: list[harness.Case], page: Path | None, store: Path | None) -> Non
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     heading = (
-        f"# GPU results\n\n`make gpu-check` writes this page. [CUDA](cuda.md#speed) has the method. These are from an "
+        f"# GPU results\n\n`make gpu-check` writes this page. [CUDA](cuda.md#checking-a-gpu) has the method. These are from an "
         f"{torch.cuda.get_device_name()}, with torch {torch.__version__}.\n\n"
     )
     print(report.table(HEADER, []))
