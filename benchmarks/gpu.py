@@ -47,8 +47,9 @@ def run(cases: list[harness.Case], page: Path | None, store: Path | None) -> Non
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     heading = (
-        f"# GPU results\n\n`make gpu-check` writes this page. [CUDA](cuda.md#checking-a-gpu) has the method. These are from an "
-        f"{torch.cuda.get_device_name()}, with torch {torch.__version__}.\n\n"
+        "---\norphan: true\n---\n\n# GPU results\n\n"
+        "`make gpu-check` writes this page. [CUDA](cuda.md#checking-a-gpu) has the method. "
+        f"These are from an {torch.cuda.get_device_name()}, with torch {torch.__version__}.\n\n"
     )
     print(report.table(HEADER, []))
     results = []
