@@ -269,7 +269,7 @@ def fused_calls():
     def unwritten(rows, own, other):
         return rows.masked_fill((other.diff() == 0).repeat_interleave(own.diff())[:, None, None], math.nan)[None]
 
-    def efficient(q, k, v, bias, q_offsets, k_offsets, max_q, max_k, p, causal, with_logsumexp, *, scale):
+    def efficient(q, k, v, bias, q_offsets, k_offsets, max_q, max_k, p, causal, with_logsumexp=False, *, scale):
         calls.append("efficient" if with_logsumexp else "efficient, without logsumexp")
         assert q.shape[2] == k.shape[2] and p == 0
         out, logsumexp = in_the_manner_of_torchs_kernels(

@@ -11,9 +11,11 @@ import threading
 from typing import Any
 
 import torch
-from torch._dynamo.variables import builder
-from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
+from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable, UserDefinedObjectVariable, builder
+from torch._dynamo.variables import TorchInGraphFunctionVariable as Callee
+from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable, can_dispatch_torch_function
 from torch._guards import CompileContext
+from torch.utils._device import _device_constructors
 
 _PARAMETERS = ["target_cls", "tx", "proxy", "example_value", "subclass_type", "options"]
 _state = threading.local()
@@ -57,3 +59,33 @@ def check_applied() -> None:
     if (awaited := getattr(_state, "awaited", None)) is not None and awaited is CompileContext.try_get():
         _state.awaited = None
         raise _cannot_compile("its front end no longer makes tensors by construct_tensor_variable")
+
+
+def _is_ours(variable: Any) -> bool:
+    return isinstance(variable, UserDefinedObjectVariable) and variable.value_type.__module__.startswith(
+        "torch_ragged."
+    )
+
+
+def _catch_up_with_later_releases() -> None:
+    """Torch 2.11 hides calls such as ``arange`` from modes, and cannot trace ``F.pad`` of our intermediate results."""
+    dispatches, has_attribute = Callee.torch_function_override_enabled, UserDefinedClassVariable.call_obj_hasattr
+    constructors = _device_constructors()
+
+    def dispatches_to_us(self: Any, tx: Any, args: Any, kwargs: Any) -> bool:
+        if self.get_function() in constructors and any(
+            map(_is_ours, [*args, *tx.symbolic_torch_function_state.mode_stack])
+        ):
+            return can_dispatch_torch_function(tx, args, kwargs)
+        return dispatches(self, tx, args, kwargs)
+
+    def has_our_attribute(self: Any, tx: Any, name: str) -> Any:
+        is_wrapper = getattr(self.value, "_has_rules", False)
+        return ConstantVariable.create(hasattr(self.value, name)) if is_wrapper else has_attribute(self, tx, name)
+
+    Callee.torch_function_override_enabled = dispatches_to_us  # type: ignore[method-assign]
+    UserDefinedClassVariable.call_obj_hasattr = has_our_attribute  # type: ignore[method-assign]
+
+
+if torch.__version__.startswith("2.11."):
+    _catch_up_with_later_releases()

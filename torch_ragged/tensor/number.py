@@ -148,7 +148,7 @@ class Number(Arithmetic):
         if any(isinstance(x, Number) and x.items.are_stale for x in operands):
             return _with_stale(name, operands)
         operands = tuple(map(_plain, operands))
-        if not is_compiling() and _needs_python(name, operands):
+        if type(self.each) is Tensor and not is_compiling() and _needs_python(name, operands):
             return on_sizes(name, *[x.one(f"the result of {name}") if isinstance(x, Number) else x for x in operands])
         if _changes_nothing(name, *operands):
             return self
@@ -307,7 +307,7 @@ def _needs_python(name: str, operands: tuple[Any, ...]) -> bool:
     if name not in ("mul", "lshift") or any(isinstance(x, float) for x in operands):
         return name == "round" and len(operands) == 2
     a, b = (x.largest if isinstance(x, Number) else abs(x) for x in operands)
-    return (a * b if name == "mul" else a << min(b, 64)) >= 2**63
+    return type(a) is type(b) is int and (a * b if name == "mul" else a << min(b, 64)) >= 2**63
 
 
 def _with_tensor(name: str, first: Any, second: Any) -> Tensor:

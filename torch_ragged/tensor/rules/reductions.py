@@ -27,7 +27,7 @@ def _norm(rows: Tensor, offsets: Tensor, order: float) -> Tensor:
     if order in (math.inf, -math.inf):
         return ops.amax(size, offsets, 0) if order > 0 else ops.amin(size, offsets)
     if order == 0:
-        return ops.sum(size != 0, offsets).to(size.dtype)
+        return ops.sum(torch.linalg.vector_norm(size[..., None], 0, -1), offsets)
     wide = size.to(torch.promote_types(size.dtype, torch.float32))
     is_zero = wide == 0  # with torch's gradient there, which is 0
     powers = (
@@ -63,7 +63,7 @@ def _of_lines(name: str, rows: Tensor, offsets: Tensor, options: dict[str, Any])
     if name in ("argmax", "argmin"):
         return getattr(ops, name[3:])(rows.detach(), offsets)[1]
     if name in ("nansum", "nanmean"):
-        total = ops.sum(rows.masked_fill(rows.isnan(), 0), offsets)
+        total = ops.sum(rows[..., None].nansum(-1), offsets)
         return total if name == "nansum" else total / ops.sum(~rows.isnan(), offsets)
     if name == "aminmax":
         return torch.return_types.aminmax((ops.amin(rows, offsets), ops.amax(rows, offsets)))
