@@ -10,7 +10,22 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from . import attention, chart, copying, gpu, harness, items, loading, models, report, sparse, sweep, tensor, workloads
+from . import (
+    attention,
+    chart,
+    copying,
+    gpu,
+    harness,
+    items,
+    loading,
+    models,
+    perception,
+    report,
+    sparse,
+    sweep,
+    tensor,
+    workloads,
+)
 
 
 def measure(index: int, device: str, backward: bool, compiled: bool, thp: bool) -> report.Result:
@@ -93,6 +108,7 @@ CASES = [
     *attention.cases(),
     *loading.cases(),
     *models.cases(),
+    *perception.cases(),
     *sweep.cases(),
 ]
 main()

@@ -31,6 +31,7 @@ class Contest:
     products: int = 0  # if set, the limit is so many multiplications at the rate of a large matmul
     limit: Call | None = None  # if set, the limit itself
     tolerance: float | None = None
+    unchecked: set[str] = field(default_factory=set)  # peers whose padding or order changes their result
     weighs: bool = False  # whether peak memory is measured too
 
 
@@ -105,7 +106,7 @@ def agreeing(contest: Contest, backward: bool, notes: list[str]) -> Iterator[tup
             seconds = time.perf_counter() - start
             result = result.to_dense() if backward else contest.plain(result)
             expected = result if expected is None else expected
-            if not torch.equal(result, expected):
+            if name not in contest.unchecked and not torch.equal(result, expected):
                 largest = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.is_floating_point() else 0
                 close = {"atol": contest.tolerance * largest, "rtol": 0} if contest.tolerance else {}
                 torch.testing.assert_close(result, expected, equal_nan=True, **close)
@@ -138,9 +139,14 @@ def measure(case: Case, device: str, backward: bool, compiled: bool) -> dict[str
     square = torch.randn(side, side, dtype=dtype, device=device) if contest.products else None
     calls["limit"] = contest.limit or (lambda: target.copy_(source) if square is None else square @ square)
     rounds = case.rounds if device == "cpu" else GPU_ROUNDS
-    times = first | take_turns(calls, first | {"limit": ROUND_SECONDS}, rounds, device)
+    times = first | take_turns(
+        calls, first | {"limit": first["python"] if contest.limit else ROUND_SECONDS}, rounds, device
+    )
     if contest.products:
         times["limit"] *= contest.products * (2 if backward else 1) / side**3
+    weighed = {name: call for name, call, _ in checked}
+    if contest.limit:
+        weighed = {"python": calls["python"], "limit": contest.limit}
     return {
         "family": case.family,
         "case": case.name,
@@ -150,5 +156,5 @@ def measure(case: Case, device: str, backward: bool, compiled: bool) -> dict[str
         "ours": {name: times[name] for name in contest.ours},
         "peers": {name: times[name] for name in contest.peers if name in times},
         "notes": notes,
-        "memory": {name: peak_bytes(call, device) for name, call, _ in checked if contest.weighs},
+        "memory": {name: peak_bytes(call, device) for name, call in weighed.items() if contest.weighs},
     }

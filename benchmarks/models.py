@@ -18,6 +18,12 @@ from .workloads import WORKLOADS, log_normal
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+def paragraphs(count: int) -> list[str]:
+    """Real text of uneven length, from Python's own help."""
+    texts = [text for page in topics.values() for text in page.split("\n\n") if text.strip()]
+    return [texts[i] for i in torch.randperm(len(texts))[:count]]
+
+
 def embed_paragraphs(device: str, trains: bool) -> Contest:
     """Mean-pooled embeddings of 512 paragraphs, in batches of 64. Tokenising is not timed."""
     import transformers
@@ -34,9 +40,7 @@ def embed_paragraphs(device: str, trains: bool) -> Contest:
     model = transformers.AutoModel.from_pretrained(MINILM).to(device).requires_grad_(False)
     unpadded, looping = unpad(copy.deepcopy(model)), copy.deepcopy(model)
     looping.set_attn_implementation("each_item")
-    paragraphs = [text for page in topics.values() for text in page.split("\n\n") if text.strip()]
-    texts = [paragraphs[i] for i in torch.randperm(len(paragraphs))[:512]]
-    ids = tokenizer(texts, truncation=True, max_length=512)["input_ids"]
+    ids = tokenizer(paragraphs(512), truncation=True, max_length=512)["input_ids"]
     order = sorted(range(512), key=lambda i: len(ids[i]))
 
     def batches(places: Any) -> list[Any]:

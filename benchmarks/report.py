@@ -25,6 +25,10 @@ TARGETS = {
     "attention, long": 1.2,
     "attention by hand, long": 1,
     "MiniLM": 1.1,
+    "ResNet-18, large": 1,
+    "wav2vec2": 1.1,
+    "MPNet": 1.8,
+    "within sets": 3,
 }
 # Targets against one peer, fastest or not: the operator, the peer, the ratio, and a case that is left out.
 PEER_TARGETS = [
@@ -86,8 +90,9 @@ def memory_table(results: list[Result]) -> str:
     for result in results:
         if sizes := list(result["memory"].values()):
             cells = [f"{size / 1e6:,.1f} MB" for size in sizes]
+            cells[1] += f" ({list(result['memory'])[1]})"
             rows.append(table_row([f"{result['family']}: {result['case']}", *cells, times(sizes[1] / sizes[0])]))
-    return table(["Case", "Ragged", "Padded", "Ratio"], rows)
+    return table(["Case", "Ragged", "Dense", "Ratio"], rows)
 
 
 def geometric_ratio(results: list[Any]) -> float | None:

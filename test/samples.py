@@ -123,6 +123,33 @@ def matmul_blocks(x):
     return *(x.leaf(2, int(sizes[:, i : i + 2].prod(1).sum())) for i in (0, 1)), sizes, False, True
 
 
+def planes(x, shrinks=1):
+    """Values, and the sizes of the images before and after a window of 2 by 2."""
+    sizes, total = x.table(2)
+    return x.leaf(total, 4), sizes.cpu(), sizes.cpu() - shrinks
+
+
+@sample
+def convolve(x):
+    return *planes(x, -1), x.leaf(6, 2, 2, 2), x.leaf(6), [1, 1], [1, 1], [1, 1], 2
+
+
+@sample
+def max_pool(x):
+    return *planes(x), [2, 2], [1, 1], [0, 0], [1, 1]
+
+
+@sample
+def sum_pool(x):
+    return *planes(x), [2, 2], [1, 1], [0, 0]
+
+
+@sample
+def ctc_loss(x):
+    labels = torch.arange(x.items, device=x.device) % 2 + 1
+    return x.values.detach().log_softmax(1).requires_grad_(), x.offsets, labels, offsets_of([1] * x.items, x.device)
+
+
 @sample
 def coo_mul_dense(x):
     return *x.sparse(torch.sparse_coo), [x.n + 20, x.n + 30], x.leaf(x.n + 30)
@@ -145,12 +172,16 @@ def csr_mul_csr(x):
 
 for name in "sum mean prod max min amax amin logsumexp any all softmax log_softmax cumsum sort argsort flip".split():
     SAMPLES[name] = lambda x: (x.values, x.offsets)
+for name in ("cumprod", "logcumsumexp"):
+    SAMPLES[name] = lambda x: (x.values, x.offsets)
 for name in ("positions", "item_ids"):
     SAMPLES[name] = lambda x: (x.offsets,)
 SAMPLES |= {
     "block_offsets": lambda x: (x.table(2)[0],),
     "var": lambda x: (x.values, x.offsets, 0.0),
     "spread": lambda x: (x.leaf(x.items, 3), x.offsets),
+    "scale_items": lambda x: (x.values, x.offsets, x.leaf(x.items, 3), x.leaf(x.items, 3)),
+    "fft": lambda x: (torch.view_as_complex(x.leaf(x.total, 3, 2)).detach().requires_grad_(), x.offsets),
     "topk": lambda x: (x.values, x.offsets, 1),
     "bmm": lambda x: (x.values, x.offsets, x.leaf(x.items, 3, 4)),
     "bmm_transposed": lambda x: (x.values, x.offsets, x.leaf(x.total, 4)),

@@ -25,10 +25,13 @@ def test_the_table_of_functions_is_current():
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("name", ["encoder", "recommender", "sentence_embeddings"])
-def test_the_example_programs_pass_their_own_checks(name):
+@pytest.mark.parametrize(
+    "name", ["encoder", "recommender", "sentence_embeddings", "transcription", "image_classification"]
+)
+def test_the_example_programs_pass_their_own_checks(name, monkeypatch):
+    monkeypatch.setattr("sys.argv", [name])
     try:
-        runpy.run_path(ROOT / f"docs/examples/{name}.py")
+        runpy.run_path(ROOT / f"docs/examples/{name}.py", run_name="__main__")
     except OSError as error:
         pytest.skip(f"its model cannot be downloaded: {error}")
 

@@ -8,7 +8,6 @@
 #include <map>
 
 #include "core/host_copy.h"
-#include "ops/copying.h"
 
 namespace ragged {
 namespace {
@@ -123,11 +122,12 @@ Tensor Buckets::allocate(int operand, int64_t lines, int64_t width, const at::Te
   return ragged::allocate(op, {checked_product(op, {slots(operand, {}, lines).slots.total, lines}), width}, options);
 }
 
-Tensor Buckets::pad(int operand, const Tensor& values, const Offsets& items) const {
+Tensor Buckets::pad(int operand, const Tensor& values, const Offsets& items, const Fill& fill) const {
   const Tensor padded = allocate(operand, values.size(0), values.size(2), values.options());
   Sources sources;
   const auto* order = table_.const_data_ptr<int64_t>();
-  run_plan(ToSlotsPlan{slots(operand, items, values.size(0)), sources.rows(values, 1), order}, padded, values.size(2));
+  run_plan(ToSlotsPlan{slots(operand, items, values.size(0)), sources.rows(values, 1), order}, padded, values.size(2),
+           fill);
   return padded;
 }
 
@@ -157,6 +157,30 @@ void read_lengths(const char* name, const CheckedOffsets& offsets, int dim, std:
   if (!checks_on_host(offsets.tensor.device())) check_host_offsets(name, "offsets", on_host);
   items.resize(offsets.items, {1, 1, 1});
   for (int64_t item = 0; item < offsets.items; ++item) items[item][dim] = on_host.length(item);
+}
+
+Tensor map_in_buckets(const char* name, const Tensor& offsets, const PaddedInputs& inputs, DenseFunction dense) {
+  const Tensor& first = inputs[0].first;
+  const CheckedOffsets rows(name, first, offsets);
+  const int64_t width = elements_from(first, 1);
+  std::vector<Extents> sizes;
+  read_lengths(name, rows, 0, sizes);
+  if (first.numel() == 0) return allocate(name, first.sym_sizes(), first.options());
+  const Buckets buckets(sizes, {{0, 0, 4 * width * first.element_size()}}, 0, first.device());
+  const Tensor lengths = staging_table(rows.items, first.device());
+  for (int64_t slot = 0; slot < rows.items; ++slot) lengths.data_ptr<int64_t>()[slot] = sizes[buckets.item_in(slot)][0];
+  std::vector<Tensor> padded;
+  for (const auto& [values, fill] : inputs) {
+    const Fill filler(name, "fill", fill, first.scalar_type());
+    padded.push_back(buckets.pad(0, values.reshape({1, rows.total, width}), rows, filler));
+  }
+  for (const Bucket& bucket : buckets) {
+    if (bucket.sizes[0] == 0) continue;
+    std::vector<Tensor> parts;
+    for (const Tensor& all : padded) parts.push_back(buckets.part(0, all, bucket, 1).select(1, 0));
+    parts[0].copy_(dense(parts, lengths.narrow(0, bucket.first, bucket.count)));
+  }
+  return buckets.unpad(0, padded[0], rows, 1).view(first.sizes());
 }
 
 void multiply_into(const Tensor& target, const Tensor& a, const Tensor& b) {

@@ -5,10 +5,11 @@
 // class.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <array>
 
-#include "core/kernels.h"
-#include "core/memory.h"
+#include "ops/copying.h"
 
 namespace ragged {
 
@@ -41,12 +42,13 @@ class Buckets {
   bool in_order() const { return buckets_.size() <= 1; }
   // The item in each slot, and the slot of each item.
   Tensor order() const { return table_.narrow(0, 0, count_); }
+  int64_t item_in(int64_t slot) const { return staged_.const_data_ptr<int64_t>()[slot]; }
   Tensor ranks() const { return table_.narrow(0, count_, count_); }
 
-  // An operand's padded form is (rows, width): for each slot its lines in turn, padded with zeros. One launch each.
+  // An operand's padded form is (rows, width): for each slot its lines in turn, padded. One launch each.
   Tensor allocate(int operand, int64_t lines, int64_t width, const at::TensorOptions& options) const;
   // From values of shape (lines, total, width).
-  Tensor pad(int operand, const Tensor& values, const Offsets& items) const;
+  Tensor pad(int operand, const Tensor& values, const Offsets& items, const Fill& fill = {}) const;
   // To (lines, total, width), or with `by_row` to (total, lines, width).
   Tensor unpad(int operand, const Tensor& padded, const Offsets& items, int64_t lines, bool by_row = false) const;
   // A bucket's part of it: (items, lines, size, width), or (items, lines, outer size, inner size) for matrices.
@@ -64,6 +66,14 @@ class Buckets {
 
 // The length of each item as size `dim`, in `items`. Costs a GPU a sync, unless the offsets have a host copy.
 void read_lengths(const char* op, const CheckedOffsets& offsets, int dim, std::vector<Extents>& items);
+
+// Values of shape (total, *row), each with the number to pad it with.
+using PaddedInputs = std::vector<std::pair<Tensor, double>>;
+// From a bucket of each input, as (items, length, width), and the lengths of its items on the host.
+using DenseFunction = c10::function_ref<Tensor(const std::vector<Tensor>&, const Tensor&)>;
+
+// For a function along each item, whose result has the shape and dtype of its inputs.
+Tensor map_in_buckets(const char* op, const Tensor& offsets, const PaddedInputs& inputs, DenseFunction dense);
 
 // out = a @ b, for batches of matrices of any dtype. `out` may be float32 where the operands are of a half type.
 void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b);

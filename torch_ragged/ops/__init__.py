@@ -1,12 +1,27 @@
 """Typed wrappers of ``torch.ops.ragged.*``, on plain tensors."""
 
-from .along import argsort, bmm, bmm_transposed, cumsum, log_softmax, softmax, sort, topk
+from .along import (
+    argsort,
+    bmm,
+    bmm_transposed,
+    ctc_loss,
+    cumprod,
+    cumsum,
+    fft,
+    log_softmax,
+    logcumsumexp,
+    scale_items,
+    softmax,
+    sort,
+    topk,
+)
 from .attending import attention
 from .blocks import block_offsets, join_blocks, matmul_blocks, pad_blocks, take_blocks, unpad_blocks
 from .joining import cat, constant_pad_nd, from_padded, nested_tensor, pad_sequence, to_padded
 from .packing import from_packed, invert_permutation, pack_padded, pad_packed, to_packed
 from .reducing import all, amax, amin, any, item_ids, logsumexp, max, mean, min, positions, prod, spread, sum, var
 from .selecting import cat_items, flip, gather, keep_rows, pad_items, pick_items, roll, select, slice
+from .sliding import convolve, max_pool, sum_pool
 from .sparse import coo_mul_coo, coo_mul_dense, csr_mul_csr, csr_mul_dense, sparse_mul, sparse_zero_
 from .windows import bin_items, extend_items, shift_items, take_steps, take_windows
 
@@ -24,12 +39,16 @@ __all__ = [
     "cat",
     "cat_items",
     "constant_pad_nd",
+    "convolve",
     "coo_mul_coo",
     "coo_mul_dense",
     "csr_mul_csr",
     "csr_mul_dense",
+    "ctc_loss",
+    "cumprod",
     "cumsum",
     "extend_items",
+    "fft",
     "flip",
     "from_packed",
     "from_padded",
@@ -39,9 +58,11 @@ __all__ = [
     "join_blocks",
     "keep_rows",
     "log_softmax",
+    "logcumsumexp",
     "logsumexp",
     "matmul_blocks",
     "max",
+    "max_pool",
     "mean",
     "min",
     "nested_tensor",
@@ -54,6 +75,7 @@ __all__ = [
     "positions",
     "prod",
     "roll",
+    "scale_items",
     "select",
     "shift_items",
     "slice",
@@ -63,6 +85,7 @@ __all__ = [
     "sparse_zero_",
     "spread",
     "sum",
+    "sum_pool",
     "take_blocks",
     "take_steps",
     "take_windows",

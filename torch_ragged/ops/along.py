@@ -21,6 +21,38 @@ def cumsum(values: Tensor, offsets: Tensor, reverse: bool = False) -> Tensor:
     return ragged().cumsum(values, offsets, reverse)
 
 
+def cumprod(values: Tensor, offsets: Tensor) -> Tensor:
+    """The running product within each item."""
+    return ragged().cumprod(values, offsets)
+
+
+def logcumsumexp(values: Tensor, offsets: Tensor, reverse: bool = False) -> Tensor:
+    """The log of the running sum of ``exp`` within each item, from its last row if ``reverse``."""
+    return ragged().logcumsumexp(values, offsets, reverse)
+
+
+def fft(values: Tensor, offsets: Tensor, inverse: bool = False) -> Tensor:
+    """The Fourier transform of each complex item at its own length. Neither direction is scaled."""
+    return ragged().fft(values, offsets, inverse)
+
+
+def scale_items(values: Tensor, offsets: Tensor, factor: Tensor, summand: Tensor) -> Tensor:
+    """``item * factor[i] + summand[i]`` for each item. Both are ``(B, *rest)``."""
+    return ragged().scale_items(values, offsets, factor, summand)
+
+
+def ctc_loss(
+    log_probs: Tensor,
+    offsets: Tensor,
+    targets: Tensor,
+    target_offsets: Tensor,
+    blank: int = 0,
+    zero_infinity: bool = False,
+) -> Tensor:
+    """``F.ctc_loss`` of each item, without a reduction, for ``(frames, classes)`` and ``(labels,)``."""
+    return ragged().ctc_loss(log_probs, offsets, targets, target_offsets, blank, zero_infinity)
+
+
 def sort(values: Tensor, offsets: Tensor, descending: bool = False) -> tuple[Tensor, Tensor]:
     """Sorts each column of each item, stably. The indices count within the item."""
     return ragged().sort(values, offsets, descending)
@@ -49,13 +81,24 @@ def bmm_transposed(values: Tensor, offsets: Tensor, other: Tensor) -> Tensor:
 @fake("softmax")
 @fake("log_softmax")
 @fake("_softmax_backward")
+@fake("_cumprod_backward")
+@fake("logcumsumexp")
+@fake("fft")
+@fake("scale_items")
 def _(values: Tensor, *rest: object) -> Tensor:
     return values.new_empty(values.shape)
 
 
 @fake("cumsum")
+@fake("cumprod")
 def _(values: Tensor, offsets: Tensor, reverse: bool = False) -> Tensor:
     return values.new_empty(values.shape, dtype=torch.int64 if is_integral(values) else None)
+
+
+@fake("_ctc_loss")
+def _(log_probs: Tensor, offsets: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    slopes = log_probs.new_empty(log_probs.shape[0] if rest[-1] else 0, log_probs.shape[1])
+    return log_probs.new_empty(offsets.shape[0] - 1), slopes
 
 
 @fake("_sort")

@@ -67,7 +67,7 @@ def needs_padded_sizes(module: str) -> bool:
 def asking_module() -> str:
     """The module whose code made the call that is being dispatched."""
     frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_name == "__torch_function__":  # ours, and those of modes
+    while frame.f_back and frame.f_code.co_name in ("__torch_function__", "with_lengths"):  # ours, and those of modes
         frame = frame.f_back
     # Generated code has no module. It is the compiler's if that runs it, unless it is a user's function from eval.
     from_eval = False

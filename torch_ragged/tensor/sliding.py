@@ -1,4 +1,4 @@
-"""Slides a window over each item, with torch's dense kernels. No window sees two items."""
+"""Slides a window over each item. No window sees two items."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .._private import is_compiling
 from .batch import Batch
 from .blocks import coordinates, per_row
-from .checks import depends_on_data, known, listed
+from .checks import known
 from .length import Length, at_least, at_most
 from .structure import Structure
 
@@ -38,13 +37,9 @@ class Window(NamedTuple):
         return (length + (slack + self.stride)) // self.stride
 
 
-class Kernels(NamedTuple):
-    """Two ways to work out the same results. Each gives one tensor or several."""
-
-    # On (N, C, height, width), without padding.
-    dense: Callable[[Tensor], Any] | None
-    # On the rows under each window, (windows, taps, N, C). It gives (windows, N, C).
-    on_taps: Callable[[Tensor], Any]
+def columns(windows: Sequence[Window]) -> list[list[int]]:
+    """The sizes, strides, paddings and dilations, as the operators take them."""
+    return [[int(getattr(window, name)) for window in windows] for name in ("size", "stride", "left", "dilation")]
 
 
 def _output_length(name: str, length: Length, window: Window) -> Length:
@@ -82,42 +77,23 @@ def tap_places(source: Structure, target: Structure, windows: Sequence[Window], 
     return place.flatten(1), inside.flatten(1)
 
 
-def _by_taps(batch: Batch, target: Structure, windows: Sequence[Window], fill: Any, kernels: Kernels) -> list[Tensor]:
-    """Needs no padding, but as many times the memory as a window has taps."""
+def taps_of(batch: Batch, target: Structure, windows: Sequence[Window], fill: Any) -> Tensor:
+    """The rows under each window, as (windows, taps, *row). The operators take less time and memory."""
     place, inside = tap_places(batch.structure, target, windows, batch.rows)
     starts = ops.spread(batch.offsets()[:-1].long(), target.offsets(place.device), target.total)
     rows = torch.cat([batch.rows, batch.rows.new_full((1, *batch.rows.shape[1:]), fill)])
-    return listed(kernels.on_taps(rows[torch.where(inside, place + starts[:, None], batch.rows.shape[0])]))
+    return rows[torch.where(inside, place + starts[:, None], batch.rows.shape[0])]
 
 
-def _side_by_side(batch: Batch, target: Structure, window: Window, fill: Any, kernels: Kernels) -> list[Tensor]:
-    """The items stand in one line, each in a slot that starts at a multiple of the stride."""
-    rows, device, stride = batch.rows, batch.rows.device, window.stride
-    count, gap = target.items.count, window.left + window.right + 2 * (stride - 1)
-    total = rows.shape[0] + count * gap + window.span
-    starts = (batch.offsets()[:-1] + torch.arange(count, device=device) * gap + (stride - 1)) // stride
-    slots = torch.cat([starts * stride, starts.new_full((1,), total)])
-    line = ops.shift_items(rows, batch.offsets(), slots, window.left, fill, total)
-    results = []
-    assert kernels.dense is not None
-    for result in listed(kernels.dense(line[None].permute(2, 3, 0, 1))):  # channels last, so that nothing is transposed
-        result = result[:, :, 0].permute(2, 0, 1)
-        slots = torch.cat([starts, starts.new_full((1,), result.shape[0])])
-        results.append(ops.shift_items(result, slots, target.offsets(device), 0, 0, target.total))
-    return results
-
-
-def slide(name: str, batch: Batch, windows: Sequence[Window], fill: Any, kernels: Kernels) -> list[Batch]:
-    """``batch`` has rows of shape (N, C), and one ragged dim for each window, in order."""
-    target = output_structure(name, batch.structure, windows)
-    total, count = batch.rows.shape[0], target.items.count
-    fits_a_line = (
-        len(windows) == 1 and kernels.dense is not None and not depends_on_data(total) and not known(count == 0)
+def by_operator(batch: Batch, target: Structure, operator: Callable[[Tensor, Tensor, Tensor, int], Tensor]) -> Batch:
+    """For rows of shape (N, C). ``operator`` takes values, sizes, new sizes and the number of new rows."""
+    rows, count = batch.rows, batch.rows.shape[1]
+    host = batch.structure.lengths[0].on_host().device
+    sizes, new_sizes = batch.structure.table(host), target.table(host)
+    if known(count == 1):
+        return Batch(operator(rows.squeeze(1), sizes, new_sizes, target.total).unsqueeze(1), target)
+    # Each of an item's N samples is an item to the operator.
+    result = operator(
+        rows.transpose(0, 1).flatten(0, 1), sizes.repeat(count, 1), new_sizes.repeat(count, 1), target.total * count
     )
-    if fits_a_line and not is_compiling():  # wide gaps between many tiny items would be most of the line
-        fits_a_line = count * (windows[0].left + windows[0].right) <= total * windows[0].size + 4096
-    if fits_a_line:
-        results = _side_by_side(batch, target, windows[0], fill, kernels)
-    else:
-        results = _by_taps(batch, target, windows, fill, kernels)
-    return [Batch(rows, target) for rows in results]
+    return Batch(result.unflatten(0, (count, target.total)).transpose(0, 1), target)

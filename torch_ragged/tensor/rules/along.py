@@ -64,17 +64,6 @@ def softmax(
     return softmax_along(name, batch, item_dim(func, input, dim), dtype).result()
 
 
-@rule("cumsum")
-def cumsum(func: Function, input: RaggedTensor, dim: int, *, dtype: Any = None) -> RaggedTensor:
-    batch, dim = Batch.of(input), item_dim(func, input, dim)
-    if batch.is_dense(dim):
-        return batch.results(func(batch.rows, batch.structure.rows_dim(dim), dtype=dtype))
-    result = along(
-        batch.with_rows(widened_by_autocast(batch.rows) if dtype is None else batch.rows.to(dtype)), dim, ops.cumsum
-    )
-    return result.results(result.rows if dtype is None else result.rows.to(dtype))
-
-
 @rule("sort argsort")
 def sort(
     func: Function, input: RaggedTensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
@@ -98,15 +87,6 @@ def topk(func: Function, input: RaggedTensor, k: int, dim: int = -1, largest: bo
     structure = batch.structure.with_levels(batch.structure.dims[:-1])
     results = torch.return_types.topk(ops.topk(batch.rows, offsets, k, largest))
     return Batch(batch.rows, structure).results(each_tensor(results, lambda x: x.movedim(1, structure.rows_dim(dim))))
-
-
-@rule("median nanmedian mode")
-def middle_value(func: Function, input: RaggedTensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    batch, dim = Batch.of(input), item_dim(func, input, dim)
-    if not batch.is_dense(dim):
-        raise unsupported(func, "along a ragged dim")
-    result = func(batch.rows, batch.structure.rows_dim(dim), keepdim)
-    return Batch(batch.rows, batch.structure if keepdim else batch.structure.removed([dim])).results(result)
 
 
 @rule("flip")

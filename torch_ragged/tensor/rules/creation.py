@@ -57,6 +57,15 @@ def _refuse_others(func: Function, sizes: list[Any], arguments: Any) -> None:
         raise unsupported(func, "with a value that differs by item")
 
 
+def noise_for_batch(func: Function, sizes: list[Any], options: dict[str, Any]) -> Tensor:
+    """torch.distributions draws in the shape of its parameters, with the batch first."""
+    items = next(size for size in sizes if type(size) is Length).items
+    if type(sizes[0]) is Length or not known(sizes[0] == items.count):
+        raise unsupported("sampling", "with a sample_shape")
+    structure, shape = structure_for(func.__name__, items, sizes[1:])
+    return wrap(func(shape, **options), structure.with_batch(0))
+
+
 def new_for_items(func: Function, items: Items, args: tuple[Any, ...], kwargs: dict[str, Any], *first: Any) -> Tensor:
     """A tensor of its own for each of the hidden ``items``."""
     given, kwargs = (args, kwargs), dict(kwargs)

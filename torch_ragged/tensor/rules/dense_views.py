@@ -12,7 +12,7 @@ from ..aliasing import OfData, as_view, dense_view, note_write, rows_to_write
 from ..arguments import Args, Kwargs, has_numbers, leaves, mapped, with_plain_numbers, written_by
 from ..batch import is_ragged, unwrap, wrap
 from ..checks import known, listed
-from ..dispatch import dispatch
+from ..dispatch import asking_module, dispatch
 from ..errors import Refused, name_of
 from ..length import Length
 from ..number import Number
@@ -22,6 +22,7 @@ from ..sizes import given_sizes
 from ..strides import after_reshape, has_format
 from ..structure import Folded
 from ..type import DenseView
+from .creation import noise_for_batch
 from .reshape import viewed_back
 
 _RESHAPES = set(functions_named("view reshape unflatten"))
@@ -201,6 +202,8 @@ def with_lengths(func: Function, types: Any, args: Args = (), kwargs: Kwargs | N
             and (sizes := _item_sizes(func, rows, count, args[1:], kwargs)) is not None
         ):
             return wrap((batch := viewed_back(rows.view_as(rows), count, sizes)).rows, batch.structure)
+    if func in (torch.empty, torch.rand) and asking_module().startswith("torch.distributions"):
+        return noise_for_batch(func, given_sizes(args, {}), kwargs)
     args, kwargs = with_plain_numbers(func, (args, kwargs))
     return func(*args, **kwargs)
 

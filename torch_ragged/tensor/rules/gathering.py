@@ -54,7 +54,7 @@ def _line_offsets(batch: Batch) -> Tensor:
     return batch.structure.line_offsets(1, batch.rows.device)
 
 
-def _as_given(result: Batch, given: Tensor, dim: int) -> Tensor:
+def as_given(result: Batch, given: Tensor, dim: int) -> Tensor:
     """With ``dim`` dense again if it was in ``given``."""
     was_ragged = is_ragged(given) and dim in given._structure.dims  # type: ignore[attr-defined]
     return (result if was_ragged or result.is_dense(dim) else result.narrowed(given.shape[dim])).result()
@@ -72,7 +72,7 @@ def gather(func: Function, input: Any, dim: int, index: Any, *, sparse_grad: boo
             f"gather: the index, of shape {tuple(index.shape)}, does not fit the shape {tuple(input.shape)}."
         )
     rows = source.rows[(slice(None), *[slice(size) for size in places.rows.shape[1:]])]
-    return _as_given(
+    return as_given(
         places.with_rows(ops.gather(rows, _line_offsets(source), places.rows, _line_offsets(places))), index, dim
     )
 
@@ -111,7 +111,7 @@ def scatter(func: Function, input: Any, dim: int, index: Tensor, *args: Any, **k
         rows = dense(
             target.rows, 0, _row_numbers(target, places), given[0].rows if given else source, *args[1:], **kwargs
         )
-    result = _as_given(target.with_rows(rows), input, dim)
+    result = as_given(target.with_rows(rows), input, dim)
     if not name.endswith("_"):
         return result
     if not is_ragged(input):

@@ -277,7 +277,7 @@ def index_put(func: Function, input: Any, indices: Any, values: Tensor, accumula
     return input
 
 
-def _on_dim(input: Tensor, dim: int, key: Any) -> Tensor:
+def on_dim(input: Tensor, dim: int, key: Any) -> Tensor:
     if input.dim() == 0:
         raise unsupported("indexing", "a tensor without dims")
     return getitem(None, input, (slice(None),) * wrapped_dim(dim, input.dim()) + (key,))
@@ -285,14 +285,7 @@ def _on_dim(input: Tensor, dim: int, key: Any) -> Tensor:
 
 @rule("select", takes_lengths=True)
 def select(func: Function, input: RaggedTensor, dim: int, index: int) -> Tensor:
-    return _on_dim(input, dim, index)
-
-
-@rule("index_select")
-def index_select(func: Function, input: Any, dim: int, index: Tensor) -> Tensor:
-    if index.dim() != 1 and is_ragged(index):
-        raise unsupported(func, "with a ragged index")
-    return _on_dim(input, dim, index if is_ragged(index) else index.reshape(-1))
+    return on_dim(input, dim, index)
 
 
 @rule("narrow", takes_lengths=True)
@@ -307,7 +300,7 @@ def narrow(func: Function, input: Any, dim: int, start: Any, length: Any) -> Ten
             slack.as_size(f"narrow: start {start} and length {length} exceed the size {size} of dim {dim}, but")
         elif not expected(slack >= 0):
             raise RuntimeError(f"narrow: start {start} and length {length} exceed the size {size} of dim {dim}.")
-    return _on_dim(input, dim, slice(start, start + length))
+    return on_dim(input, dim, slice(start, start + length))
 
 
 def _split_points(func: Function, size: Length, how: Any) -> list[Any]:
@@ -342,7 +335,7 @@ def split(func: Function, input: Any, *args: Any, dim: int = 0, **kwargs: Any) -
         points = list(itertools.accumulate([len(part) for part in func(batch.offsets()[:-1], how, 0)], initial=0))
     else:
         points = _split_points(func, batch.structure.length(dim), how)
-    return tuple(_on_dim(input, dim, slice(*bounds)) for bounds in itertools.pairwise(points))
+    return tuple(on_dim(input, dim, slice(*bounds)) for bounds in itertools.pairwise(points))
 
 
 @rule("unbind")
@@ -355,7 +348,7 @@ def unbind(func: Function, input: RaggedTensor, dim: int = 0) -> tuple[Tensor, .
         items = unbound(batch)
         return items if input._source is None else tuple(map(dense_view, items, itertools.repeat(input._source)))
     if dim in structure.dims:
-        return tuple(_on_dim(input, dim, i) for i in range(structure.length(dim)))
+        return tuple(on_dim(input, dim, i) for i in range(structure.length(dim)))
     smaller = structure.removed([dim])
     levels = without_singles(levels_of(input), item_sizes(input))
     parts = batch.rows.unbind(structure.rows_dim(dim))

@@ -174,8 +174,16 @@ def extended(batch: Batch, dim: int, left: int, right: Size, mode: str) -> Batch
     return result.narrowed(size.constant + left + right) if was_dense else result
 
 
+def _as_size(amount: Any) -> Any:
+    """torch takes a tensor without dims for a number."""
+    if not isinstance(amount, Tensor) or amount.dim() > 0 or amount.is_floating_point():
+        return amount
+    return Length(amount._structure.items, Batch.of(amount).rows.long().clone()) if is_ragged(amount) else amount.item()  # type: ignore[attr-defined]
+
+
 @rule("pad", builtin_pad, takes_lengths=True)
 def pad(func: Function, input: Any, pad: Sequence[Size], mode: str = "constant", value: Any = None) -> Tensor:
+    pad = list(map(_as_size, pad))
     if mode == "constant":
         return constant_pad_nd(func, input, pad, 0 if value is None else value)
     batch = Batch.of(per_item_view(input, pad))

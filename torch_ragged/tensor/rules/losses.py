@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._private import with_dropped_weight
-from ..batch import Batch, is_ragged
-from ..checks import expected
+from ... import ops
+from ..._private import with_dropped_weight, with_rules
+from ..arguments import has_numbers
+from ..batch import Batch, is_ragged, widened_by_autocast
+from ..blocks import sliced
+from ..checks import expected, known, listed
 from ..errors import unsupported
 from ..length import Length
 from ..operands import Frame
@@ -94,6 +98,42 @@ def _fits(target: Any, sizes: list[Any]) -> bool:
     )
 
 
+def _among_own_rows(
+    func: Function,
+    input: Any,
+    target: Any,
+    dim: int,
+    weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    **old_options: Any,
+) -> Tensor:
+    """The classes are the ragged ``dim``: each item chooses among its own rows."""
+    is_soft = target.dim() == input.dim() and func is F.cross_entropy and target.is_floating_point()
+    plain = weight is None and all(x is None for x in old_options.values()) and reduction in ("none", "mean", "sum")
+    if not plain or not is_ragged(input) or not 0 <= label_smoothing <= 1:
+        raise unsupported(func, "over a ragged dim with these options")
+    with with_rules():
+        if tuple(target.shape) != tuple(input.shape[: None if is_soft else dim]) or not (
+            is_soft or target.dtype == torch.int64
+        ):
+            raise ValueError(
+                f"{func.__name__}: a target of shape {tuple(target.shape)} does not fit {tuple(input.shape)}."
+            )
+        logs = input.log_softmax(dim) if func is F.cross_entropy else input
+        if is_soft:
+            losses = -(logs * target).sum(dim)
+            counted = torch.ones_like(losses, dtype=torch.bool)
+        else:
+            counted = target != ignore_index
+            losses = -logs.gather(dim, (target * counted).unsqueeze(dim)).squeeze(dim)
+        if label_smoothing:
+            losses = (1 - label_smoothing) * losses - label_smoothing * logs.mean(dim)
+        losses = losses.masked_fill(~counted, 0)
+        return losses if reduction == "none" else losses.sum() / (counted.sum() if reduction == "mean" else 1)
+
+
 @rule("", F.cross_entropy, F.nll_loss)
 def classification(func: Function, input: Any, target: Any, **kwargs: Any) -> Tensor:
     """The classes are dim 1, as for dense input, so each row is a sample."""
@@ -105,8 +145,12 @@ def classification(func: Function, input: Any, target: Any, **kwargs: Any) -> Te
     else:
         model = Batch.of(target) if is_soft else Batch.of(target).unsqueezed(1)
         scores = model.with_rows(Frame.of(model).all_rows_of(input))
+    if scores.structure.dims == (classes := min(scores.dim() - 1, 1),) and scores.dim() <= 2:
+        return _among_own_rows(func, input, target, classes, **kwargs)
     if scores.dim() < 2 or not scores.is_dense(1):
-        raise unsupported(func, "with the ragged dim as classes (pass logits.transpose(1, 2), or view(-1, classes))")
+        raise unsupported(
+            func, "with several dims beside ragged classes (pass logits.transpose(1, 2), or view(-1, classes))"
+        )
     samples, sizes = scores.structure.removed([1]), scores.sizes()
     if not _fits(target, sizes if is_soft else [sizes[0], *sizes[2:]]):
         raise ValueError(f"{func.__name__}: a target of shape {tuple(target.shape)} does not fit {tuple(input.shape)}.")
@@ -143,9 +187,73 @@ def of_vectors(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     return _finished(func(*map(on_rows, args), **{name: on_rows(a) for name, a in kwargs.items()}), x._structure, None)
 
 
-@rule("", F.ctc_loss)
-def ctc_loss(func: Function, log_probs: Tensor, targets: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Ragged targets are the concatenated form that the function takes anyway."""
-    if is_ragged(log_probs) or not is_ragged(targets) or targets._structure.hidden:
-        raise unsupported(func, "with ragged log_probs, which it takes time first,")
-    return func(log_probs, Batch.of(targets).rows, *args, **kwargs)
+def _cut_to(batch: Batch, dim: int, lengths: Any, name: str) -> Batch:
+    """The first ``lengths`` places of each item, which may be numbers, a tensor or each item's own length."""
+    batch, items = batch.widened(dim), batch.structure.items
+    own, parts = batch.structure.length(dim), listed(lengths)
+    if len(parts) == 1 and type(parts[0]) is Length:
+        wanted = parts[0]
+    else:
+        if has_numbers(lengths) or (is_ragged(lengths) and not items.hidden):
+            raise unsupported("ctc_loss", f"with these {name}")
+        each = Batch.of(lengths).rows if is_ragged(lengths) else torch.as_tensor(lengths)
+        each = each.expand(items.count, *each.shape) if items.hidden and not is_ragged(lengths) else each
+        if each.is_floating_point() or not expected(each.numel() == items.count):
+            raise RuntimeError(f"ctc_loss: {name} must hold an integer for each of the {items.count} items.")
+        wanted = Length.of_sizes(items, each.flatten().long().clone())
+    each = wanted.on(own.each.device)
+    own.require((each >= 0) & (each <= own.each), f"ctc_loss: {name} must be from 0 to each item's length")
+    return batch if wanted.is_same(own) else sliced(batch, dim, 0, wanted)
+
+
+def _labels(targets: Any, lengths: Any, like: Structure) -> Batch:
+    """As a batch of vectors."""
+    if is_ragged(targets) or like.hidden or targets.dim() == 2:
+        batch = Batch.of(targets) if is_ragged(targets) else Batch.of_dense(targets, like)
+        if batch.structure.batch_dim or batch.dim() > 2 or (like.hidden and batch.dim() == 2 and batch.size(0) != 1):
+            raise unsupported("ctc_loss", f"with targets of shape {tuple(targets.shape)}")
+        batch = batch.squeezed([0]) if like.hidden and batch.dim() == 2 else batch
+        return _cut_to(batch, batch.dim() - 1, lengths, "target_lengths")
+    each = torch.as_tensor(lengths).flatten()  # the targets lie end to end, which the operator checks
+    return Batch(targets, Structure(like.items, (Length.of_sizes(like.items, each, None, targets.shape[0]),), (1,)))
+
+
+@rule("", F.ctc_loss, takes_lengths=True)
+def ctc_loss(
+    func: Function,
+    log_probs: Any,
+    targets: Any,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """For ``(T, B, classes)`` as in torch, and for ``(B, T, classes)``."""
+    options = blank, reduction, zero_infinity
+    if not is_ragged(log_probs):
+        if not is_ragged(targets) or targets._structure.hidden or has_numbers((input_lengths, target_lengths)):
+            raise unsupported(func, "of dense log_probs")
+        labels = _labels(targets, target_lengths, targets._structure)
+        return func(log_probs, labels.rows, input_lengths, target_lengths, *options)
+    scores, structure = Batch.of(log_probs), log_probs._structure
+    has_batch_dim = scores.dim() == 3
+    if structure.hidden and has_batch_dim and scores.is_dense(1) and known(scores.size(1) == 1):
+        scores = scores.squeezed([1])
+    if scores.item().dim() != 2 or scores.item().structure.dims not in ((), (0,)) or structure.batch_dim == 2:
+        raise unsupported(func, f"of shape {tuple(log_probs.shape)}")
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"ctc_loss: {reduction} is not a valid value for reduction.")
+    scores, labels = (
+        _cut_to(scores.item(), 0, input_lengths, "input_lengths"),
+        _labels(targets, target_lengths, structure),
+    )
+    rows = widened_by_autocast(scores.rows, on_cpu_too=True)
+    offsets = labels.structure.offsets(rows.device)
+    losses = ops.ctc_loss(rows, scores.offsets(), labels.rows.to(rows.device), offsets, blank, zero_infinity)
+    if reduction == "mean":
+        losses = losses / offsets.diff().clamp_min(1)
+    if not structure.hidden:
+        return losses if reduction == "none" else getattr(losses, reduction)()
+    rows = losses[:, None] if reduction == "none" and has_batch_dim else losses
+    return Batch(rows, Structure(structure.items, batch_dim=None)).result()

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ... import ops
 from ..batch import Batch, first_structure, is_ragged, unwrap, widened_by_autocast, wrap
 from ..checks import expected
 from ..errors import Refused, unsupported
@@ -106,6 +107,23 @@ def rms_norm(
     )
 
 
+def _group_norm_of_rows(batch: Batch, groups: int, weight: Any, bias: Any, eps: float) -> RaggedTensor:
+    """Where a row is just the channels: two reductions, and one pass that scales and shifts."""
+    dtype, offsets = widened_by_autocast(batch.rows).dtype, batch.offsets()
+    rows = batch.rows.flatten(1).to(torch.promote_types(dtype, torch.float32))
+    is_empty = (offsets.diff() == 0)[:, None]  # its nan would reach no row, but would reach the gradients
+    means, variances = (
+        x.masked_fill(is_empty, 1).unflatten(1, (groups, -1))
+        for x in (ops.mean(rows, offsets), ops.var(rows, offsets, 0))
+    )
+    mean = means.mean(2, keepdim=True)
+    factor = ((variances + (means - mean).square()).mean(2, keepdim=True) + eps).rsqrt().expand_as(means).flatten(1)
+    factor = factor if weight is None else factor * weight.to(rows.dtype).view(factor.shape[1:])
+    summand = -mean.expand_as(means).flatten(1) * factor
+    summand = summand if bias is None else summand + bias.to(rows.dtype).view(factor.shape[1:])
+    return batch.results(ops.scale_items(rows, offsets, factor, summand).to(dtype).view(batch.rows.shape))
+
+
 @rule("", F.group_norm)
 def group_norm(
     func: Function, input: RaggedTensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
@@ -116,6 +134,8 @@ def group_norm(
     structure, channels = batch.structure, batch.structure.rows_dim(1)
     if structure.batch_dim:
         raise unsupported(func, "unless the batch is dim 0")
+    if structure.dims and batch.rows.shape[1:].numel() == input.shape[1] > 0:
+        return _group_norm_of_rows(batch, num_groups, weight, bias, eps)
     groups = Batch(batch.rows.unflatten(channels, (num_groups, -1)), structure.inserted(1))
     rows = _standardised(groups, list(range(2, groups.dim())), eps).rows.flatten(channels, channels + 1)
     return _affine(batch.with_rows(rows), weight, bias, [-1] + [1] * (input.dim() - 2))

@@ -37,7 +37,7 @@ ACTIVATIONS = """
 celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 rrelu selu silu softplus
 softshrink softsign tanhshrink threshold dropout alpha_dropout native_dropout
 """
-NAMES = f"{UNARY} {BINARY} {ACTIVATIONS} bernoulli binomial clone fill normal poisson".split()
+NAMES = f"{UNARY} {BINARY} {ACTIVATIONS} _standard_gamma bernoulli binomial clone fill normal poisson".split()
 IN_PLACE_ONLY = "cauchy_ copy_ exponential_ geometric_ log_normal_ random_ uniform_ zero_ "
 ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
 OPERATORS = [*ARITHMETIC, *(f"r{name}" for name in ARITHMETIC), *"eq ne lt le gt ge neg pos abs invert".split()]
@@ -195,7 +195,7 @@ def where(func: Function, *args: Any, **kwargs: Any) -> Any:
     return pointwise(func, *args, **kwargs)
 
 
-@rule("isin bucketize")
+@rule("isin")
 def lookup(func: Function, input: Any, *args: Any, **kwargs: Any) -> RaggedTensor:
     if any(map(is_ragged, (*args, *kwargs.values()))):
         raise unsupported(func, "with a ragged second argument")
