@@ -60,7 +60,7 @@ def _convolved(
     parameters = for_autocast(weight), None if bias is None else for_autocast(bias)
 
     def operator(values: Tensor, sizes: Tensor, new_sizes: Tensor, total: int) -> Tensor:
-        options = *columns(windows)[1:], groups, transposed, total
+        options: tuple[Any, ...] = *columns(windows)[1:], groups, transposed, total
         return ops.convolve(for_autocast(values), sizes, new_sizes, *parameters, *options)
 
     return by_operator(batch, target, operator)

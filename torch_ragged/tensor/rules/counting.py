@@ -103,7 +103,8 @@ def histc(func: Function, input: RaggedTensor, bins: int = 100, min: float = 0, 
 @rule("", torch._grouped_mm)
 def grouped_mm(func: Function, input: Any, mat2: Any, offs: Any = None, **options: Any) -> Tensor:
     """A mixture of experts. Each item's rows are sorted by expert, and one product serves those of all items."""
-    given = [is_ragged(x) and x._structure.hidden for x in (input, mat2, offs, options.get("bias"))]
+    operands: list[Any] = [input, mat2, offs, options.get("bias")]
+    given = [is_ragged(x) and x._structure.hidden for x in operands]
     if given != [True, False, True, False] or input._structure.dims != (0,) or (input.dim(), mat2.dim()) != (2, 3):
         raise unsupported(func, "other than of ragged rows by shared matrices")
     batch, ends = Batch.of(input), reordered(Batch.of(offs), []).rows
