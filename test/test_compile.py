@@ -14,7 +14,7 @@ each_operator = pytest.mark.parametrize("name", SAMPLES)
 def with_gradients(function, arguments):
     outputs = tree_leaves(function(*arguments))
     leaves = [x for x in tree_leaves(arguments) if torch.is_tensor(x) and x.requires_grad]
-    losses = [y.sin().sum() for y in outputs if torch.is_tensor(y) and y.requires_grad]
+    losses = [y.sin().sum().real for y in outputs if torch.is_tensor(y) and y.requires_grad]
     return outputs, torch.autograd.grad(losses, leaves) if losses else ()
 
 

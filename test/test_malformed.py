@@ -40,7 +40,7 @@ def valid_calls():
         with Record():
             for output in tree_leaves(getattr(ops, name)(*arguments)):
                 if output.requires_grad:
-                    output.sum().backward()
+                    output.sum().real.backward()
     return [(func, *tree_map_only(torch.Tensor, torch.detach, rest)) for func, *rest in calls]
 
 
