@@ -66,6 +66,7 @@ def folded_heads(x):
 
 # These have a rule for each call.
 BATCHED = {
+    "write through frames": lambda x: (y := x * 1, y[0].unfold(0, 1, 2).mul_(3))[0],
     "weighted l1 of constants": lambda x: x * F.l1_loss(table(x)[0], table(x)[1], weight=table(x)[2].abs()),
     "positions": lambda x: x + table(x)[steps(x)] + table(x)[: x.size(1)].flip(0) + table(x)[-x.size(1) :],
     "mean by hand": lambda x: x.sum(1) / x.size(1) * x.size(1) ** -0.5,
@@ -85,7 +86,7 @@ BATCHED = {
 }
 # These loop or split.
 SLOW = {
-    "no rule": lambda x: torch.fft.rfft(x, dim=1).abs(),
+    "no rule": lambda x: torch.fft.rfft(x, 5, dim=1).abs(),
     "branch on a length": lambda x: x * 2 if x.size(1) % 2 else x[:, 1:],
     "branch on data": lambda x: x.sin() if x.sum() > 0 else x.cos(),
     "range": lambda x: torch.stack([x[:, t] * t for t in range(x.size(1))], 1),
@@ -97,7 +98,7 @@ SLOW = {
     ),
     "mask": lambda x: x[x > 0][None],
     "strides": lambda x: x.as_strided((1, x.size(1), 2), (0, x.stride(1), 2), x.storage_offset()),
-    "write through a view": lambda x: (y := x * 1, y[0].unfold(0, 1, 2).mul_(3))[0],
+    "write through a view": lambda x: (y := x * 1, y.narrow(1, torch.tensor(0), 1).mul_(3))[0],
     "caught exception": lambda x: swallowing(x),
     "weighted l1": lambda x: F.l1_loss(x, x * 0, weight=x.abs())[None],
     "division by zero": lambda x: dividing(x),

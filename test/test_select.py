@@ -158,7 +158,7 @@ def test_nothing_pads(device):
         result = tree_leaves(getattr(ops, name)(*SAMPLES[name](inputs)))[0]
         assert result.numel() <= 8 * inputs.total
         if result.requires_grad:
-            result.sum().backward()
+            result.sum().real.backward()
 
 
 def test_bad_arguments_raise(device):

@@ -262,7 +262,7 @@ def test_the_larger_padded_length_wins(device):
 @pytest.mark.parametrize(
     ("name", "function"),
     [
-        ("fft_fft", lambda x: torch.fft.fft(x)),
+        ("fft_irfft", lambda x: torch.fft.irfft(x, dim=1)),
         ("det", lambda x: x.det()),
         ("sum", lambda x: x.sum(0)),
         ("softmax", lambda x: x.softmax(0)),
