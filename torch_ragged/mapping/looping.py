@@ -97,6 +97,8 @@ def _mapped_over(func: Function, args: Args, kwargs: Kwargs, stacks: list[Any]) 
     tensors = [x for x in stacks if isinstance(x, Tensor)]
     if func not in _SAFE_TO_MAP or not tensors or any(x.dim() == 1 for x in tensors):
         return NotImplemented
+    if not tensors[0].is_meta and torch.is_autocast_enabled(tensors[0].device.type):  # vmap would give other dtypes
+        return NotImplemented
     try:
         return torch.vmap(call, tuple([0 if isinstance(x, Tensor) else None for x in stacks]), randomness="different")(
             *stacks

@@ -180,6 +180,10 @@ def for_autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(kind)) if lowers else x
 
 
+def autocasts_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and torch.is_autocast_enabled("cpu")
+
+
 def widened_by_autocast(x: Tensor, on_cpu_too: bool = False) -> Tensor:
     """On a GPU, autocast runs sums, products, norms and softmax in float32."""
     widens = (on_cpu_too or not x.is_cpu) and not x.is_meta and torch.is_autocast_enabled(x.device.type)

@@ -74,23 +74,25 @@ def _filtered(taps: _Taps, method: Method, dtype: torch.dtype) -> tuple[Tensor, 
         centre = torch.where(taps.old == taps.new, taps.place, centre.clamp_min(0))
     index = centre.floor().long() + taps.tap + (1 - method.reach)
     distance = (index - centre).abs()
+    if not is_cubic:  # a dim that keeps its size does not read the neighbours, which may be inf
+        index = torch.where(taps.old == taps.new, taps.place, index)
     return index.clamp_min(0).minimum(taps.old - 1), _cubic(distance, -0.75) if is_cubic else 1 - distance
 
 
-def _antialiased(taps: _Taps, method: Method, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The filter widens when the item shrinks. The weights do not yet add up to 1."""
+def _antialiased(taps: _Taps, method: Method, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The filter widens when the item shrinks. Gives the places, weights not yet scaled, and which taps are spare."""
     scale = torch.where(taps.old == taps.new, 1, taps.scale(method, dtype))  # torch skips such a dim
     centre, width = scale * (taps.place.to(dtype) + 0.5), scale.clamp_min(1)
     index = (centre - width * method.reach + 0.5).long().clamp_min(0) + taps.tap
     end = (centre + width * method.reach + 0.5).long().minimum(taps.old)
     distance = ((index - centre + 0.5) / width).abs()
     weight = _cubic(distance, -0.5) if method.mode == "bicubic" else (1 - distance).clamp_min(0)
-    return index.minimum(end - 1), weight * (index < end)
+    return index.minimum(end - 1), weight, (index >= end) | ((taps.old == taps.new) & (index != taps.place))
 
 
-def _in_bins(taps: _Taps, method: Method, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _in_bins(taps: _Taps, method: Method, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     index, end = taps.place * taps.old // taps.new + taps.tap, -(-(taps.place + 1) * taps.old // taps.new)
-    return index.minimum(end - 1), (index < end).to(dtype)
+    return index.minimum(end - 1), torch.ones_like(index, dtype=dtype), index >= end
 
 
 def _tap_count(old: Length, new: Length, method: Method) -> Length:
@@ -111,12 +113,12 @@ def resampled(batch: Batch, dim: int, new: Length, method: Method) -> Batch:
     line = Structure(structure.items, (new, count), (dim, tap_dim), None)
     sizes: Any = (per_row(length, line, rows) for length in (old, new))
     taps = _Taps(coordinates(line, dim, rows), coordinates(line, tap_dim, rows), *sizes)
-    dtype, weight = torch.promote_types(rows.dtype, torch.float32), None
+    dtype, weight, is_spare = torch.promote_types(rows.dtype, torch.float32), None, None
     if method.mode.startswith("nearest"):
         index = _nearest(taps, method, dtype)
     elif method.mode == "area" or method.antialias:
-        index, weight = (_antialiased if method.antialias else _in_bins)(taps, method, dtype)
-        bags = line.line_offsets(1, rows.device)
+        index, weight, is_spare = (_antialiased if method.antialias else _in_bins)(taps, method, dtype)
+        weight, bags = weight.masked_fill(is_spare, 0), line.line_offsets(1, rows.device)
         sums = ops.spread(ops.sum(weight, bags), bags, weight.shape[0])
         weight = weight / sums.masked_fill(sums == 0, 1)
     else:
@@ -130,6 +132,8 @@ def resampled(batch: Batch, dim: int, new: Length, method: Method) -> Batch:
     taken = ops.gather(rows, _one_item(rows), places, _one_item(places))
     if weight is None:
         return Batch(taken, target)
+    if is_spare is not None:  # a weight of 0 would turn inf into nan
+        taken = taken.masked_fill(repeated_rows(Batch(is_spare, line), full)[:, None, None], 0)
     taken = taken * repeated_rows(Batch(weight, line), full)[:, None, None]
     if count.constant is not None:
         return Batch(taken.unflatten(0, (target.total, count.constant)).sum(1), target)

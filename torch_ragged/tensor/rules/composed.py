@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._private import as_plain_tensors, with_rules
-from ..batch import is_ragged
+from ..batch import autocasts_on_cpu, for_autocast, is_ragged, widened_by_autocast
 from ..checks import listed, wrapped_dim, wrapped_dims
 from ..errors import unsupported
 from ..registry import Function, functions_named, rule
@@ -131,7 +131,7 @@ def dist(func: Function, input: Tensor, other: Tensor, p: float = 2) -> Tensor:
 def trace(func: Function, input: Tensor) -> Tensor:
     if input.dim() != 2:
         raise RuntimeError(f"trace: expected a matrix, but got {input.dim()} dims.")
-    return input.diagonal().sum()
+    return (widened_by_autocast(input, on_cpu_too=True) if input.is_cpu else input).diagonal().sum()
 
 
 @composed("trapezoid trapz cumulative_trapezoid")
@@ -139,18 +139,22 @@ def trapezoid(func: Function, y: Tensor, x: Tensor | None = None, *, dx: float =
     dim = wrapped_dim(dim, y.dim())
     if y.dtype == torch.bool or (x is not None and (x.dtype == torch.bool or x.dim() not in (1, y.dim()))):
         raise unsupported(func, "of bools, or with an x of another rank,")
-    before = (slice(None),) * dim
+    before, is_cumulative = (slice(None),) * dim, func.__name__.startswith("cumulative")
+    if x is None and not is_cumulative:  # torch's formula, in which only the ends can overflow
+        return (y.sum(dim) - (y[(*before, slice(1))] + y[(*before, slice(-1, None))]).sum(dim) * 0.5) * dx
     if x is not None:
         x = x[(None,) * dim + (slice(None),) + (None,) * (y.dim() - 1 - dim)] if x.dim() < y.dim() else x
-    areas = (y[(*before, slice(1, None))] + y[(*before, slice(None, -1))]) * (dx if x is None else x.diff(dim=dim)) / 2
-    return areas.cumsum(dim) if func.__name__.startswith("cumulative") else areas.sum(dim)
+    heights = y[(*before, slice(1, None))] + y[(*before, slice(None, -1))]
+    areas = heights * (dx / 2) if x is None else heights * x.diff(dim=dim) / 2
+    return areas.cumsum(dim) if is_cumulative else areas.sum(dim)
 
 
 @composed("", torch.linalg.vecdot)
 def vecdot(func: Function, x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+    x, y = for_autocast(x), for_autocast(y)
     if x.dtype != y.dtype or not (x.is_floating_point() or x.is_complex()):
         raise RuntimeError(f"vecdot: expected one floating-point dtype, but got {x.dtype} and {y.dtype}.")
-    return (x.conj() * y).sum(dim)
+    return (x.conj() * y).sum(dim, dtype=x.dtype)
 
 
 @composed("vdot")
@@ -167,7 +171,11 @@ def tensordot(func: Function, a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     first, second = list(range(a.dim())), list(range(a.dim(), a.dim() + b.dim()))
     for i, j in zip(own, other, strict=True):
         second[j] = i
-    return torch.einsum(a, first, b, second, [label for label in first + second if label not in own])
+    kept = [label for label in first + second if label not in own]
+    if not kept and autocasts_on_cpu(a):  # torch then calls dot, which autocast leaves alone
+        with torch.autocast("cpu", enabled=False):
+            return torch.einsum(a, first, b, second, kept)
+    return torch.einsum(a, first, b, second, kept)
 
 
 @composed("inner")
@@ -204,7 +212,10 @@ def linspace(func: Function, start: Any, end: Any, steps: Any, *, dtype: Any = N
         raise unsupported(func, "other than between real numbers")
     with as_plain_tensors():
         places = arange(torch.arange, steps, dtype=torch.float64, **options)
-    return (places / torch.sym_max(steps - 1, 1) * (end - start) + start).to(dtype)
+    # As torch rounds: one step in the result's dtype, taken from the nearer end.
+    first, last, gaps = (torch.zeros_like(places).add(x).to(dtype) for x in (start, end, torch.sym_max(steps - 1, 1)))
+    step, is_early = ((last - first) / gaps).double(), places < torch.sym_max(steps // 2, 1)
+    return torch.where(is_early, first.addcmul(step, places), last.addcmul(step, places - (steps - 1))).to(dtype)
 
 
 @composed("", F.gumbel_softmax)

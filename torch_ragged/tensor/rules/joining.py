@@ -190,7 +190,7 @@ def pad(func: Function, input: Any, pad: Sequence[Size], mode: str = "constant",
     if value or not 1 <= batch.dim() - len(pad) // 2 <= 2:
         raise RuntimeError(f"pad: mode '{mode}' takes no value, and pads all but the first one or two dims.")
     pairs = _pads_by_dim(func, batch, pad)
-    if mode != "circular" and batch.rows.is_cpu:
+    if batch.rows.is_cpu and mode != "circular" and (mode, len(pad)) != ("reflect", 6):
         batch = batch.with_rows(widened_by_autocast(batch.rows, on_cpu_too=True))
     for dim, (left, right) in pairs.items():
         batch = extended(batch, dim, left, right, mode)

@@ -121,6 +121,7 @@ def _among_own_rows(
             raise ValueError(
                 f"{func.__name__}: a target of shape {tuple(target.shape)} does not fit {tuple(input.shape)}."
             )
+        input = widened_by_autocast(input, on_cpu_too=True)
         logs = input.log_softmax(dim) if func is F.cross_entropy else input
         if is_soft:
             losses = -(logs * target).sum(dim)

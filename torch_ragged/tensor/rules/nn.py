@@ -13,7 +13,7 @@ from ..operands import Frame
 from ..registry import Function, rule
 from ..type import RaggedTensor
 from .pointwise import pointwise
-from .products import matmul
+from .products import lowered, matmul
 from .reductions import reduce_tensor, vector_norm
 from .reshape import broadcast_tensors
 
@@ -29,7 +29,7 @@ def linear(func: Function, input: Any, weight: Tensor, bias: Tensor | None = Non
         if weight.dim() != 2 or not (is_ragged(weight) and weight._structure.hidden and is_ragged(input)):  # type: ignore[attr-defined]
             raise unsupported(func, "on a ragged dim, or with ragged parameters,")
         result = matmul(torch.matmul, input, Batch.of(weight).permuted([1, 0]).result())
-        return result if bias is None else pointwise(torch.add, result, bias)
+        return result if bias is None else pointwise(torch.add, result, lowered(bias))
     rows = unwrap(input)
     return (wrap if rows.dim() == 2 else wrap_new)(func(rows, weight, bias), input._structure)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ..batch import Batch, first_structure, is_ragged, unwrap, wrap
+from ..batch import Batch, autocasts_on_cpu, first_structure, is_ragged, unwrap, widened_by_autocast, wrap
 from ..blocks import lines_along
 from ..checks import expected, known, require_all
 from ..errors import unsupported
@@ -64,8 +64,9 @@ def _median_of_all(func: Function, batch: Batch) -> Tensor:
         return lines.reduced(middle, False).result()
     # Without a dim, equal values share the gradient.
     each = ops.spread(middle.detach(), lines.offsets, line.rows.shape[0])
-    is_middle = (line.rows == each) | (line.rows.isnan() & each.isnan())
-    return reduce_to_batch("amax", line.with_rows(line.rows.masked_fill(~is_middle, -math.inf)), [0]).result()
+    number = reduce_to_batch("amax", line.with_rows(line.rows.masked_fill(line.rows != each, -math.inf)), [0])
+    nan = ops.sum(line.rows.masked_fill(~line.rows.isnan(), 0), lines.offsets) / lines.nans[:, 0].clamp_min(1)
+    return number.results(torch.where(middle.isnan(), nan, number.rows))
 
 
 def _on_dense_dim(func: Function, batch: Batch, dim: int, keepdim: bool, *first: Any) -> Any:
@@ -128,6 +129,8 @@ def quantile(
     if is_ragged(q):
         raise unsupported(func, "with a q that differs by item")
     batch, rank, has_several = Batch.of(input), input.dim(), isinstance(q, Tensor) and q.dim() > 0
+    if autocasts_on_cpu(input):
+        batch = batch.with_rows(widened_by_autocast(batch.rows, on_cpu_too=True))
     func(batch.rows.new_zeros(1), q, interpolation=interpolation)  # raises as torch does
     if dim is None and not batch.structure.hidden:
         return func(batch.rows.reshape(-1, *[1] * (rank - 1)), q, None, keepdim, interpolation=interpolation)
@@ -137,7 +140,7 @@ def quantile(
         rows = rows.movedim(0, 1) if has_several else rows[:, None]
     else:
         lines = _Sorted(func, batch, own)
-        rows = _quantiles(func, lines, torch.as_tensor(q, dtype=input.dtype, device=input.device), interpolation)
+        rows = _quantiles(func, lines, torch.as_tensor(q, dtype=batch.rows.dtype, device=input.device), interpolation)
         batch = lines.batch
     result = Batch(rows, batch.structure.removed([own]).inserted(0))
     for kept in (range(rank) if dim is None else [own]) if keepdim else ():

@@ -37,6 +37,13 @@ def _differences(a: Batch, b: Batch, lengths: tuple[Length, Length]) -> Batch:
     return Batch(strided(a, pairs, [1, 0]).rows - strided(b, pairs, [0, 1]).rows, pairs)
 
 
+def _norms(rows: Tensor, p: float) -> Tensor:
+    if p not in (0, torch.inf):
+        return torch.linalg.vector_norm(rows, p, -1)
+    # Here cdist treats nan and ties in a way of its own.
+    return torch.cdist(rows.flatten(0, -2), rows.new_zeros(1, rows.shape[-1]), p).view(rows.shape[:-1])
+
+
 def _by_products(a: Batch, b: Batch, pairs: Structure) -> Tensor:
     """The squared distances, as (heads, pairs)."""
 
@@ -84,7 +91,7 @@ def cdist(
     n, m = a.structure.count, b.structure.count
     if p != 2 or compute_mode.startswith("donot"):
         differences = _differences(a, b, (n, m))
-        result = differences.with_rows(torch.linalg.vector_norm(differences.rows, p, -1))
+        result = differences.with_rows(_norms(differences.rows, p))
     else:
         pairs = a.structure.with_levels([rank - 2, rank - 1], {rank - 1: m})
         squares = _by_products(a, b, pairs)

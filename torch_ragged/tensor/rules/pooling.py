@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ..arguments import has_numbers
-from ..batch import Batch, each_tensor
+from ..batch import Batch, each_tensor, widened_by_autocast
 from ..blocks import coordinates, per_row
 from ..checks import listed
 from ..errors import unsupported
@@ -31,6 +31,14 @@ def within_rows(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     return batch.results(each_tensor(result, lambda part: part.view(*lead, *part.shape[2:])))
 
 
+def _autocast(func: Function, input: Any) -> Any:
+    """On the CPU, autocast pools three dims in float32."""
+    if spatial_rank(func) < 3 or not input.is_cpu or func.__name__ == "max_pool3d_with_indices":
+        return input
+    batch = Batch.of(input)
+    return batch.results(widened_by_autocast(batch.rows, on_cpu_too=True))
+
+
 def _pooling_windows(func: Function, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[Window]:
     sizes, paddings = per_dim(func, "kernel_size", size, 1), per_dim(func, "padding", padding, 0)
     if any(amount > size // 2 for amount, size in zip(paddings, sizes, strict=True)):
@@ -43,7 +51,7 @@ def _pooling_windows(func: Function, size: Any, stride: Any, padding: Any, dilat
 @rule(" ".join(f"max_pool{n}d max_pool{n}d_with_indices" for n in "123"))
 def max_pool(func: Function, input: RaggedTensor, *args: Any, **kwargs: Any) -> Any:
     result = within_rows(func, input, *args, **kwargs)
-    return _max_pool(func, input, *args, **kwargs) if result is None else result
+    return _max_pool(func, _autocast(func, input), *args, **kwargs) if result is None else result
 
 
 def _max_pool(
@@ -65,7 +73,9 @@ def _max_pool(
     place, inside = tap_places(batch.structure, target, windows, taps)
     # Where all is the lowest value, the first tap wins, which must be a real one.
     best = torch.maximum(taps.detach().argmax(1, keepdim=True), inside.byte().argmax(1)[:, None, None, None])
-    chosen = torch.arange(taps.shape[1], device=taps.device)[:, None, None] == best
+    numbers = torch.arange(taps.shape[1], device=taps.device)[:, None, None]
+    best = torch.maximum(best, (taps.isnan() * numbers).amax(1, keepdim=True))  # of several nans, the last wins
+    chosen = numbers == best
     values = planes.after(Batch(torch.where(chosen, taps, 0).sum(1, dtype=taps.dtype), target), windows)
     if not with_indices:
         return values
@@ -79,7 +89,7 @@ def _pooled(operator: Function, batch: Batch, target: Structure, *window: list[i
 @rule("avg_pool1d avg_pool2d avg_pool3d")
 def avg_pool(func: Function, input: RaggedTensor, *args: Any, **kwargs: Any) -> Tensor:
     result = within_rows(func, input, *args, **kwargs)
-    return _avg_pool(func, input, *args, **kwargs) if result is None else result
+    return _avg_pool(func, _autocast(func, input), *args, **kwargs) if result is None else result
 
 
 def _avg_pool(
@@ -93,6 +103,8 @@ def _avg_pool(
     divisor_override: int | None = None,
 ) -> Tensor:
     planes, windows = Planes(func, input), _pooling_windows(func, kernel_size, stride, padding, 1, ceil_mode)
+    if divisor_override == 0:
+        raise RuntimeError(f"{func.__name__}: divisor_override must not be 0.")
     batch, is_real = planes.batch, input.is_floating_point()
     target = output_structure(func.__name__, batch.structure, windows)
     sizes, strides, paddings, _ = columns(windows)
@@ -128,9 +140,19 @@ def lp_pool(
     if norm_type == 0 or math.isinf(norm_type):
         raise unsupported(func, f"with norm_type {norm_type}")
     batch = Batch.of(input)
-    means = Batch.of(_avg_pool(func, batch.results(batch.rows.pow(norm_type)), kernel_size, stride, 0, ceil_mode))
-    sums = means.rows * math.prod(per_dim(func, "kernel_size", kernel_size, 1))
-    return means.results(sums.masked_fill(sums == 0, 0).pow(1 / norm_type))  # with torch's gradient at 0
+    powers = _autocast(func, batch.results(batch.rows.pow(norm_type)))
+    means = Batch.of(_avg_pool(func, powers, kernel_size, stride, 0, ceil_mode))
+    rows = means.rows.sign() * means.rows.abs().relu()  # with torch's gradient at 0 and nan
+    return means.results((rows * math.prod(per_dim(func, "kernel_size", kernel_size, 1))).pow(1 / norm_type))
+
+
+def _maxima(rows: Tensor, offsets: Tensor, with_indices: bool) -> tuple[Tensor, Tensor]:
+    """Of several nans, pooling takes the last and ``max`` the first. Only indices and gradients show that."""
+    if not (with_indices or rows.requires_grad):
+        return ops.max(rows, offsets)
+    places = ops.positions(offsets, rows.shape[0]).view(rows.shape[0], *[1] * (rows.dim() - 1))
+    indices = torch.maximum(ops.max(rows.detach(), offsets)[1], ops.amax(rows.isnan() * places, offsets))
+    return ops.gather(rows, offsets, indices, torch.arange(offsets.shape[0], device=rows.device)), indices
 
 
 @rule(
@@ -139,6 +161,7 @@ def lp_pool(
 )
 def adaptive_pool(func: Function, input: RaggedTensor, output_size: Any, return_indices: bool = False) -> Any:
     """One dim after the other, each of which becomes dense."""
+    input = _autocast(func, input)
     if has_numbers(output_size) or any(size is None for size in listed(output_size)):
         if "max" in func.__name__:
             raise unsupported(func, "with None or a length as a size")
@@ -158,7 +181,9 @@ def adaptive_pool(func: Function, input: RaggedTensor, output_size: Any, return_
         lines, structure = offsets.shape[0] - 1, batch.structure.with_levels(batch.structure.dims[:-1])
         if bins > 1:
             rows, offsets, firsts = ops.bin_items(rows, offsets, bins)
-        rows, indices = (ops.mean(rows, offsets), None) if "avg" in func.__name__ else ops.max(rows, offsets)
+        rows, indices = (
+            (ops.mean(rows, offsets), None) if "avg" in func.__name__ else _maxima(rows, offsets, with_indices)
+        )
         batch = Batch(rows.unflatten(0, (lines, bins)).movedim(1, structure.rows_dim(dim)), structure)
     if not with_indices:
         return batch.result()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batch import Batch, first_structure, is_ragged, unwrap, wrap_new
+from ..batch import Batch, autocasts_on_cpu, first_structure, for_autocast, is_ragged, unwrap, wrap_new
 from ..checks import expected, known
 from ..contraction import Term, contracted, summed_to
 from ..errors import unsupported
@@ -86,10 +86,22 @@ def einsum(func: Function, equation: str, *tensors: Any) -> Tensor:
     out = out.replace("...", dots) if arrow else dots + once
     if len(tensors) == 1 and sorted(out) == sorted(terms[0]) and len(set(out)) == len(out):  # a view
         return permuted(tensors[0], [terms[0].index(label) for label in out])
+    sums_products = any(sum(label in term for term in terms) > 1 for label in "".join(terms) if label not in out)
+    if not sums_products and autocasts_on_cpu(tensors[0]):  # torch then calls no matrix product
+        with torch.autocast("cpu", enabled=False):
+            return einsum(func, equation, *tensors)
     renamed = str.maketrans("Z", spare[-1])  # the contraction needs one letter for itself
     return contract(
         [(x, term.translate(renamed)) for x, term in zip(tensors, terms, strict=True)], out.translate(renamed)
     )
+
+
+def lowered(x: Any) -> Tensor:
+    """``for_autocast`` of a dense or a ragged tensor."""
+    if not is_ragged(x):
+        return for_autocast(x)
+    rows = unwrap(x)
+    return x if (low := for_autocast(rows)) is rows else wrap_new(low, x._structure)
 
 
 def _size(x: Any, dim: int) -> Any:
@@ -102,7 +114,7 @@ def matmul(func: Function, input: Any, other: Any = None, *, mat2: Any = None) -
     ranks = {"bmm": (3, 3), "mm": (2, 2), "mv": (2, 1), "dot": (1, 1)}.get(func.__name__)
     if 0 in (input.dim(), other.dim()) or ranks not in (None, (input.dim(), other.dim())):
         raise RuntimeError(f"{func.__name__} does not take tensors of {input.dim()} and {other.dim()} dims.")
-    if func.__name__ in ("mv", "dot") and input.is_cpu and torch.is_autocast_enabled("cpu"):  # it leaves these alone
+    if func.__name__ in ("mv", "dot") and autocasts_on_cpu(input):  # it leaves these alone
         with torch.autocast("cpu", enabled=False):
             return matmul(func, input, other)
     if not is_ragged(other) and other.dim() <= 2 and input._structure.leading < input.dim():
@@ -116,6 +128,7 @@ def matmul(func: Function, input: Any, other: Any = None, *, mat2: Any = None) -
         is_cut = not first_structure(input, other).hidden or Length not in map(type, inner)
         if not is_cut or not expected(sizes[0] == sizes[1]):
             raise RuntimeError(f"matmul: shapes {tuple(input.shape)} and {tuple(other.shape)} cannot be multiplied.")
+    input, other = lowered(input), lowered(other)
     return contract([(input, left), (other, right)], shared + "i" * (input.dim() > 1) + "j" * (other.dim() > 1))
 
 

@@ -72,7 +72,8 @@ def interpolate(
         options = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
         rows = func(batch.rows.flatten(0, -rank - 2), *options)
         return batch.results(rows.unflatten(0, batch.rows.shape[: -rank - 1]))
-    if mode != "area" and (wide := widened_by_autocast(batch.rows)) is not batch.rows:
+    widens = (rank == 3 and input.is_cpu) if mode == "area" else not input.is_cpu
+    if widens and (wide := widened_by_autocast(batch.rows, on_cpu_too=True)) is not batch.rows:
         input = batch.results(wide)
     if size is not None:
         sizes, factors = given, None
@@ -125,4 +126,6 @@ def across_channels(func: Function, input: RaggedTensor, *args: Any, **kwargs: A
     samples = channels_second(func, batch)
     if input.dim() < 3:
         raise unsupported(func, f"of {input.dim()} dims")
-    return from_channels_second(batch, func(samples[..., None], *args, **kwargs).squeeze(-1))
+    # With the rank of the input, since that decides the dtype under autocast.
+    result = func(samples[(..., *[None] * (input.dim() - samples.dim()))], *args, **kwargs)
+    return from_channels_second(batch, result.view(samples.shape))

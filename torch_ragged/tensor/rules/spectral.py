@@ -52,7 +52,8 @@ def _along_items(func: Function, batch: Batch, dims: list[int], size: Any, norm:
         batch = along(batch, dim, lambda rows, offsets: ops.fft(rows, offsets, is_inverse))
         if power:
             divisor = Frame.of(batch).rows_of_number(length.on(batch.rows.device).double() ** power)
-            batch = batch.with_rows(batch.rows / divisor.to(batch.rows.dtype.to_real()))
+            parts = torch.view_as_real(batch.rows)  # a complex division would turn inf into nan
+            batch = batch.with_rows(torch.view_as_complex(parts / divisor.to(parts.dtype)[..., None]))
     return (indexed(batch, dims[-1], slice(batch.size(dims[-1]) // 2 + 1)) if kind == "rfft" else batch).result()
 
 

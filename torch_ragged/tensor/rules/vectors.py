@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ... import ops
 from ..._private import with_rules
-from ..batch import Batch, is_ragged
+from ..batch import Batch, is_ragged, unwrap
 from ..checks import expected, require_all
 from ..errors import unsupported
 from ..length import Length
@@ -36,7 +36,11 @@ def _spread_over(vector: Any, dim: int, like: Any) -> Tensor:
 @rule("index_select")
 def index_select(func: Function, input: Any, dim: int, index: Any) -> Tensor:
     """Indexing serves a vector that the items share, and inside per_item an input with one ragged dim."""
+    places = (unwrap(index) if is_ragged(index) else index).flatten()
+    require_all(places >= 0, "index_select: an index must not be negative", lambda i: f"one is {places[i]}")
     if not is_ragged(index):
+        if index.dim() > 1:
+            raise IndexError(f"index_select: the index must be a vector, but has shape {tuple(index.shape)}.")
         return on_dim(input, dim, index.reshape(-1))
     if not _is_vector_of_each_item(index) or index.dtype not in (torch.int64, torch.int32):
         raise unsupported(func, "unless the index is a vector of integers")
@@ -102,5 +106,7 @@ def repeat_interleave(
     batch = Batch.of(input)
     dim = 0 if dim is None and input.dim() == 1 else dim
     if type(repeats) is Length or (not isinstance(repeats, Tensor) and not batch.is_dense(item_dim(func, batch, dim))):
+        if output_size is not None:
+            raise unsupported(func, "with an output_size along a ragged dim")
         return repeated_along(batch, item_dim(func, batch, dim), repeats, 1).result()
     return batch.results(func(batch.rows, repeats, rows_dim(func, batch, dim), output_size=output_size))
