@@ -127,5 +127,5 @@ def across_channels(func: Function, input: RaggedTensor, *args: Any, **kwargs: A
     if input.dim() < 3:
         raise unsupported(func, f"of {input.dim()} dims")
     # With the rank of the input, since that decides the dtype under autocast.
-    result = func(samples[(..., *[None] * (input.dim() - samples.dim()))], *args, **kwargs)
+    result = func(samples[..., None].flatten(2)[(..., *[None] * (input.dim() - 3))], *args, **kwargs)
     return from_channels_second(batch, result.view(samples.shape))
