@@ -21,7 +21,7 @@ def test_the_reference_has_every_operator():
 
 
 def test_the_table_of_functions_is_current():
-    assert runpy.run_path(ROOT / "docs/list_functions.py")["page"]() == (ROOT / "docs/functions.md").read_text()
+    assert runpy.run_path(str(ROOT / "docs/list_functions.py"))["page"]() == (ROOT / "docs/functions.md").read_text()
 
 
 @pytest.mark.large
@@ -31,12 +31,12 @@ def test_the_table_of_functions_is_current():
 def test_the_example_programs_pass_their_own_checks(name, monkeypatch):
     monkeypatch.setattr("sys.argv", [name])
     try:
-        runpy.run_path(ROOT / f"docs/examples/{name}.py", run_name="__main__")
+        runpy.run_path(str(ROOT / f"docs/examples/{name}.py"), run_name="__main__")
     except OSError as error:
         pytest.skip(f"its model cannot be downloaded: {error}")
 
 
 @pytest.mark.large
 def test_the_demo_runs(capsys):
-    runpy.run_path(ROOT / "docs/examples/demo.py")
+    runpy.run_path(str(ROOT / "docs/examples/demo.py"))
     assert capsys.readouterr().out.count("equal") == 6
