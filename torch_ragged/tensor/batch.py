@@ -184,6 +184,11 @@ def autocasts_on_cpu(x: Tensor) -> bool:
     return x.is_cpu and torch.is_autocast_enabled("cpu")
 
 
+def widened_on_cpu(x: Tensor) -> Tensor:
+    """For the functions that autocast runs in float32 on the CPU alone."""
+    return widened_by_autocast(x, on_cpu_too=True) if x.is_cpu else x
+
+
 def widened_by_autocast(x: Tensor, on_cpu_too: bool = False) -> Tensor:
     """On a GPU, autocast runs sums, products, norms and softmax in float32."""
     widens = (on_cpu_too or not x.is_cpu) and not x.is_meta and torch.is_autocast_enabled(x.device.type)

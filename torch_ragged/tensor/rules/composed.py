@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._private import as_plain_tensors, with_rules
-from ..batch import autocasts_on_cpu, for_autocast, is_ragged, widened_by_autocast
+from ..batch import autocasts_on_cpu, for_autocast, is_ragged, widened_on_cpu
 from ..checks import listed, wrapped_dim, wrapped_dims
 from ..errors import unsupported
 from ..registry import Function, functions_named, rule
@@ -131,7 +131,7 @@ def dist(func: Function, input: Tensor, other: Tensor, p: float = 2) -> Tensor:
 def trace(func: Function, input: Tensor) -> Tensor:
     if input.dim() != 2:
         raise RuntimeError(f"trace: expected a matrix, but got {input.dim()} dims.")
-    return (widened_by_autocast(input, on_cpu_too=True) if input.is_cpu else input).diagonal().sum()
+    return widened_on_cpu(input).diagonal().sum()
 
 
 @composed("trapezoid trapz cumulative_trapezoid")

@@ -12,7 +12,7 @@ from ... import ops
 from ..._private import builtin_pad
 from ...ops._common import Number
 from ..arguments import has_numbers
-from ..batch import Batch, first_structure, is_ragged, widened_by_autocast
+from ..batch import Batch, first_structure, is_ragged, widened_on_cpu
 from ..blocks import lines_along, with_last
 from ..checks import expected, known, wrapped_dim
 from ..constructors import as_nested_tensor
@@ -190,8 +190,8 @@ def pad(func: Function, input: Any, pad: Sequence[Size], mode: str = "constant",
     if value or not 1 <= batch.dim() - len(pad) // 2 <= 2:
         raise RuntimeError(f"pad: mode '{mode}' takes no value, and pads all but the first one or two dims.")
     pairs = _pads_by_dim(func, batch, pad)
-    if batch.rows.is_cpu and mode != "circular" and (mode, len(pad)) != ("reflect", 6):
-        batch = batch.with_rows(widened_by_autocast(batch.rows, on_cpu_too=True))
+    if mode != "circular" and (mode, len(pad)) != ("reflect", 6):  # autocast leaves those two alone
+        batch = batch.with_rows(widened_on_cpu(batch.rows))
     for dim, (left, right) in pairs.items():
         batch = extended(batch, dim, left, right, mode)
     return (batch if pairs else batch.with_rows(batch.rows.clone())).result()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ..batch import Batch, autocasts_on_cpu, first_structure, is_ragged, unwrap, widened_by_autocast, wrap
+from ..batch import Batch, first_structure, is_ragged, unwrap, widened_on_cpu, wrap
 from ..blocks import lines_along
 from ..checks import expected, known, require_all
 from ..errors import unsupported
@@ -129,8 +129,7 @@ def quantile(
     if is_ragged(q):
         raise unsupported(func, "with a q that differs by item")
     batch, rank, has_several = Batch.of(input), input.dim(), isinstance(q, Tensor) and q.dim() > 0
-    if autocasts_on_cpu(input):
-        batch = batch.with_rows(widened_by_autocast(batch.rows, on_cpu_too=True))
+    batch = batch.with_rows(widened_on_cpu(batch.rows))
     func(batch.rows.new_zeros(1), q, interpolation=interpolation)  # raises as torch does
     if dim is None and not batch.structure.hidden:
         return func(batch.rows.reshape(-1, *[1] * (rank - 1)), q, None, keepdim, interpolation=interpolation)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ..arguments import has_numbers
-from ..batch import Batch, each_tensor, widened_by_autocast
+from ..batch import Batch, autocasts_on_cpu, each_tensor, widened_on_cpu
 from ..blocks import coordinates, per_row
 from ..checks import listed
 from ..errors import unsupported
@@ -33,10 +33,10 @@ def within_rows(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _autocast(func: Function, input: Any) -> Any:
     """On the CPU, autocast pools three dims in float32."""
-    if spatial_rank(func) < 3 or not input.is_cpu or func.__name__ == "max_pool3d_with_indices":
+    if spatial_rank(func) < 3 or not autocasts_on_cpu(input) or func.__name__ == "max_pool3d_with_indices":
         return input
     batch = Batch.of(input)
-    return batch.results(widened_by_autocast(batch.rows, on_cpu_too=True))
+    return batch.results(widened_on_cpu(batch.rows))
 
 
 def _pooling_windows(func: Function, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[Window]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._private import shares_memory
 from ..arguments import has_numbers
-from ..batch import Batch, widened_by_autocast
+from ..batch import Batch, widened_by_autocast, widened_on_cpu
 from ..errors import unsupported
 from ..interpolation import Method, resampled
 from ..length import Length, Size
@@ -72,8 +72,8 @@ def interpolate(
         options = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
         rows = func(batch.rows.flatten(0, -rank - 2), *options)
         return batch.results(rows.unflatten(0, batch.rows.shape[: -rank - 1]))
-    widens = (rank == 3 and input.is_cpu) if mode == "area" else not input.is_cpu
-    if widens and (wide := widened_by_autocast(batch.rows, on_cpu_too=True)) is not batch.rows:
+    widened = widened_on_cpu if mode == "area" else widened_by_autocast
+    if (mode != "area" or rank == 3) and (wide := widened(batch.rows)) is not batch.rows:
         input = batch.results(wide)
     if size is not None:
         sizes, factors = given, None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ..batch import Batch, is_ragged, widened_by_autocast
+from ..batch import Batch, is_ragged, widened_on_cpu
 from ..checks import expected, listed
 from ..errors import unsupported
 from ..keys import indexed
@@ -103,7 +103,7 @@ def stft(
     batch, time = Batch.of(input), input.dim() - 1
     if batch.structure.batch_dim == time or set(batch.structure.dims) - {time}:
         raise unsupported(func, "unless time is the last dim")
-    batch = batch.with_rows(widened_by_autocast(batch.rows, on_cpu_too=True) if batch.rows.is_cpu else batch.rows)
+    batch = batch.with_rows(widened_on_cpu(batch.rows))
     if center and pad_mode == "constant":
         batch = padded_along(batch, time, n_fft // 2, n_fft // 2, 0)
     elif center:
