@@ -92,6 +92,8 @@ OF_ONE_ITEM = {
     "index_add by durations": lambda x: torch.zeros_like(x).index_add(1, durations(x)[0] % 3, x),
     "index_select of pairs": lambda x: scores(x).index_select(2, durations(x)[0] % 3),
     "pad by a tensor": lambda x: F.pad(x.mT, (1, durations(x)[0, 0] % 3), "reflect"),
+    "full of the length": lambda x: torch.full((1, 2), x.size(1), device=x.device) + x.new_full((1, 1), x.size(1) - 1),
+    "pad pairs by lengths": lambda x: F.pad(scores(x), (x.size(1) % 4, 1, 1 - x.size(1) % 3, 2), value=-3.0),
     "checked Normal": lambda x: D.Normal(x, x.exp()).log_prob(x * 2),
 }
 

@@ -68,6 +68,11 @@ def noise_for_batch(func: Function, sizes: list[Any], options: dict[str, Any]) -
 
 def new_for_items(func: Function, items: Items, args: tuple[Any, ...], kwargs: dict[str, Any], *first: Any) -> Tensor:
     """A tensor of its own for each of the hidden ``items``."""
+    if func in (torch.full, Tensor.new_full) and len(args) == 2 and type(args[1]) is Length:
+        zeros = Batch.of(new_for_items(func, items, (args[0], 0), kwargs | {"requires_grad": False}, *first))
+        each: Any = per_row(args[1], zeros.structure, zeros.rows)
+        rows = zeros.rows.copy_(each.view(-1, *[1] * (zeros.rows.dim() - 1)))
+        return _leaf(rows, zeros.structure, kwargs.get("requires_grad", False))
     given, kwargs = (args, kwargs), dict(kwargs)
     requires_grad = kwargs.pop("requires_grad", False)
     sizes, make = _sizes_and_rest(func, args, kwargs)
