@@ -16,6 +16,7 @@ from . import (
     copying,
     gpu,
     harness,
+    hugging_face,
     items,
     loading,
     models,
@@ -108,6 +109,7 @@ CASES = [
     *attention.cases(),
     *loading.cases(),
     *models.cases(),
+    *hugging_face.cases(),
     *perception.cases(),
     *sweep.cases(),
 ]

@@ -113,12 +113,13 @@ def test_a_training_step_never_waits(name, autocast):
 @pytest.mark.parametrize("family", ["bert", "llama", "mistral"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 def test_unpad_and_per_item_match_each_item(family, dtype):
-    from test_transformers import tiny, tokens
+    from hugging_face import items_of, padded, tiny
 
     from torch_ragged.transformers import unpad
 
     model = tiny(family, head_dim=8, hidden_size=32).to("cuda", dtype)
-    ids, real = (x.cuda() for x in tokens())
+    ids, mask = (x.cuda() for x in padded(items_of()).values())
+    real = mask.bool()
     batch = nested.masked_select(ids, real)
     expected = torch.cat([model(item[None]).last_hidden_state[0] for item in batch.unbind()])
     tolerance = {torch.float64: 1e-5, torch.float32: 1e-3, torch.bfloat16: 0.2}[dtype]

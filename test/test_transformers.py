@@ -1,44 +1,19 @@
+"""unpad's forward pass, against the padded model and against each item alone."""
+
 import copy
 import pickle
 
 import pytest
 import torch
 import transformers as hf
+from hugging_face import LM, alone, close, items_of, models, padded, pair, tiny
 from support import assert_same, assert_same_training
-from torch.testing import assert_close
+from torch import nn
 
 import torch_ragged as nested
-from torch_ragged.transformers import unpad
+from torch_ragged.transformers import restore, unpad
 
-PAD, LENGTHS = 1, [5, 2, 7, 1]
-ENCODER = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 24}
-DECODER = ENCODER | {"num_key_value_heads": 2, "head_dim": 4}
-CONFIGS = {
-    "bert": ENCODER,
-    "roberta": ENCODER,
-    "xlm-roberta": ENCODER,
-    "camembert": ENCODER,
-    "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 4, "hidden_dim": 24},
-    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True},
-    "llama": DECODER,
-    "mistral": DECODER | {"sliding_window": 3},
-    "qwen2": DECODER | {"sliding_window": 3, "use_sliding_window": True, "max_window_layers": 1},
-    "qwen3": DECODER,
-}
-DECODERS = {"gpt2", "llama", "mistral", "qwen2", "qwen3"}
-
-
-def tiny(family, head="", **options):
-    head = ("ForCausalLM" if family in DECODERS else "ForMaskedLM") if head == "LM" else head
-    settings = {"vocab_size": 30, "pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": 2, "initializer_range": 0.3}
-    config = hf.AutoConfig.for_model(family, **CONFIGS[family] | settings | options)
-    return getattr(hf, f"AutoModel{head}").from_config(config).double().eval()
-
-
-def tokens(side="right", width=8):
-    real = torch.arange(width) < torch.tensor(LENGTHS)[:, None]
-    real = real.flip(1) if side == "left" else real
-    return torch.randint(3, 30, real.shape).masked_fill(~real, PAD), real
+SEQUENCES, TOKENS = "AutoModelForSequenceClassification", "AutoModelForTokenClassification"
 
 
 def at_real_tokens(output, real):
@@ -53,132 +28,263 @@ def at_real_tokens(output, real):
     ]
 
 
-@pytest.mark.parametrize("family", CONFIGS)
-@pytest.mark.parametrize("head", ["", "LM", "ForSequenceClassification", "ForTokenClassification"])
-def test_equals_the_padded_model(family, head):
-    padded = tiny(family, head)
-    model = unpad(copy.deepcopy(padded))
-    assert list(model.state_dict()) == list(padded.state_dict())
-    for form in ("right", "left", "ragged"):
-        ids, real = tokens(form)
-        inputs = {"input_ids": ids, "attention_mask": real.long(), "output_hidden_states": True}
-        if head:
-            labels = ids.remainder(30 if head == "LM" else 2).masked_fill(~real, -100)
-            if head == "LM" and family in DECODERS:
-                labels = labels.masked_fill(~real.roll(1, 1), -100)
-            inputs["labels"] = torch.tensor([0, 1, 1, 0]) if "Sequence" in head else labels
-        given = inputs
+def gradients(model, outputs):
+    return torch.autograd.grad(sum(y.sin().sum() for y in outputs), model.parameters(), materialize_grads=True)
+
+
+@pytest.mark.parametrize(
+    "family", ["bert", "roberta", "distilbert", "modernbert", "mpnet", "gpt2", "mistral", "gemma2"]
+)
+@pytest.mark.parametrize("head", ["AutoModel", "LM", SEQUENCES, TOKENS])
+def test_equals_the_model_that_is_padded_on_the_right(family, head):
+    is_causal = family in ("gpt2", "mistral", "gemma2")
+    plain, model = pair(family, head if head != "LM" else LM if is_causal else "AutoModelForMaskedLM")
+    assert list(model.state_dict()) == list(plain.state_dict())
+    items = items_of()
+
+    def call(module, form):
+        inputs = padded(items, "right" if form == "ragged" else form)
+        real = inputs["attention_mask"].bool()
+        if head != "AutoModel":
+            labels = inputs["input_ids"].remainder(40 if head == "LM" else 2).masked_fill(~real, -100)
+            inputs["labels"] = torch.tensor([0, 1, 1, 0]) if head == SEQUENCES else labels
         if form == "ragged":
-            given = {
-                k: nested.masked_select(v, real) if torch.is_tensor(v) and v.dim() == 2 else v
-                for k, v in inputs.items()
-            }
-        outputs = model(**given), padded(**inputs)
-        assert nested.is_nested(outputs[0].hidden_states[0]) == (form == "ragged")
-        actual, expected = (at_real_tokens(output, real) for output in outputs)
-        assert_close(actual, expected, atol=1e-5, rtol=1e-5)
-        losses = [sum(y.sin().sum() for y in ys) for ys in (actual, expected)]
-        grads = [
-            torch.autograd.grad(y, m.parameters(), materialize_grads=True)
-            for y, m in zip(losses, (model, padded), strict=True)
-        ]
-        assert_close(*grads, atol=1e-3, rtol=1e-4)
+            inputs = {name: nested.masked_select(x, real) if x.dim() == 2 else x for name, x in inputs.items()}
+        output = module(**inputs, output_hidden_states=True)
+        assert nested.is_nested(output.hidden_states[0]) == (form == "ragged")
+        outputs = at_real_tokens(output, real)
+        return outputs, gradients(module, outputs)
+
+    expected = call(plain, "right")
+    for form in ("right", "left", "ragged"):
+        close(call(model, form), expected)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "llama"])
+@pytest.mark.parametrize("family", ["xlnet", "bloom", "mixtral", "t5", "bart"])
+def test_other_kinds_of_model_run_batched(family):
+    kind = next(kind for kind, names in models.FAMILIES.items() if family in names.split())
+    assert models.how_it_runs(models.check_forward, tiny(family, kind)) == "batched"
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "mistral"])
 def test_holes_embeddings_and_given_positions(family):
-    padded = tiny(family)
-    model, (_, real) = unpad(copy.deepcopy(padded)), tokens()
-    real[0, 2] = False
-    for extra in ({}, {"position_ids": torch.arange(2, 18, 2)[None]}):
-        inputs = {"inputs_embeds": torch.randn(4, 8, 16).double(), "attention_mask": real, **extra}
-        assert_close(*(at_real_tokens(m(**inputs), real) for m in (model, padded)), atol=1e-5, rtol=1e-5)
+    plain, model = pair(family)
+    real = padded(items_of())["attention_mask"].bool()
+    real[0, 2] = real[1] = False
+    for extra in ({}, {"position_ids": torch.arange(2, 20, 2)[None]}):
+        inputs = {"inputs_embeds": torch.randn(4, 9, 16).double(), "attention_mask": real, **extra}
+        close(*(m(**inputs)[0][real] for m in (model, plain)))
 
 
 def test_only_real_tokens_are_computed_and_count_in_the_loss():
-    model, (ids, real), seen = unpad(tiny("gpt2", "LM")), tokens("left"), []
-    for module in (model.transformer.h[0].mlp, model.lm_head):
-        module.register_forward_hook(lambda _, inputs, output: seen.append(inputs[0].numel() // 16))
-    loss = model(ids, attention_mask=real, labels=ids).loss
-    assert seen == [sum(LENGTHS)] * 2
-    assert_same(loss, model(ids, attention_mask=real, labels=ids.masked_fill(~(real & real.roll(1, 1)), -100)).loss)
+    (plain, model), items = pair("gpt2", LM), items_of()
+    inputs = padded(items, "left")
+    with torch.profiler.profile(record_shapes=True) as profile:
+        loss = model(**inputs, labels=inputs["input_ids"]).loss
+    seen = {
+        event.input_shapes[-2 if event.name == "aten::mm" else 1][0]
+        for event in profile.events()
+        if event.name in ("aten::mm", "aten::addmm")
+    }
+    assert seen == {sum(map(len, items))}
+    total = sum(plain(x[None], labels=x[None]).loss * (len(x) - 1) for x in items)
+    close(loss, total / sum(len(x) - 1 for x in items))
+    close(model(**inputs, labels=inputs["input_ids"], num_items_in_batch=torch.tensor(7)).loss, total / 7)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-@pytest.mark.parametrize("use_cache", [True, False])
-def test_generation_and_caches_take_the_ordinary_path(family, use_cache):
-    padded, (ids, real) = tiny(family, "LM"), tokens("left")
-    models = unpad(copy.deepcopy(padded)), padded
-    assert_same(*(m.generate(ids, attention_mask=real.long(), max_new_tokens=4, use_cache=use_cache) for m in models))
-    outputs = [m(ids, attention_mask=real, use_cache=True) for m in models]
-    assert list(outputs[0]) == list(outputs[1]) and len(outputs[0]) == 2
+@pytest.mark.filterwarnings("ignore:per_item")
+def test_the_loss_spans_the_batch_when_that_splits():
+    model = unpad(tiny("mamba", LM))
+    inputs = padded(items_of([5, 1, 5, 3]))
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    assert_same_training(model(**inputs).loss, restore(model)(**inputs).loss, model.parameters(), 1e-5)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral"])
-def test_a_loop_written_by_hand_keeps_its_context(family):
-    ids = torch.randint(3, 30, (2, 7))
-    mask = torch.tensor([[1] * 7, [0] * 3 + [1] * 4])
-    plain, results = tiny(family, "LM").eval(), []
-    for model in (plain, unpad(copy.deepcopy(plain))):
-        cache = model(ids[:, :-1], attention_mask=mask[:, :-1]).past_key_values
-        results.append(model(ids[:, -1:], attention_mask=mask, past_key_values=cache).logits)
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-    assert model(ids, attention_mask=mask, use_cache=False).past_key_values is None
+@pytest.mark.filterwarnings("ignore:per_item")
+def test_equal_items_are_padded_again_after_a_split():
+    plain, model = (m.encoder for m in pair("switch_transformers", dtype=torch.float32))
+    ids, mask = torch.randint(3, 40, (3, 6)), (torch.arange(6) < 4).expand(3, 6)
+    close(model(ids, mask)[0], plain(ids, mask)[0] * mask[..., None])
+
+
+def test_the_balance_of_experts_spans_the_batch():
+    plain, model = pair("mixtral", LM, torch.float32)
+    inputs = padded(items_of()) | {"output_router_logits": True}
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    ours, theirs = model(**inputs), plain(**inputs)
+    assert ours.router_logits[0].shape == theirs.router_logits[0].shape
+    close(*((out.loss, out.aux_loss, gradients(m, [out.loss])) for m, out in ((model, ours), (plain, theirs))), 1e-3)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_an_answer_is_chosen_among_real_tokens(side):
+    plain, model = pair("distilbert", "AutoModelForQuestionAnswering")
+    items, starts = items_of(), torch.tensor([4, 0, 7, 99])
+    inputs = padded(items, side)
+    columns = starts + inputs["attention_mask"].argmax(1)
+    output = model(**inputs, start_positions=columns, end_positions=columns)
+    real = inputs["attention_mask"].bool()
+    close(output.start_logits.softmax(1)[real], torch.cat([x.start_logits[0].softmax(0) for x in alone(plain, items)]))
+    losses = [
+        plain(x[None], start_positions=n[None], end_positions=n[None]).loss for x, n in zip(items, starts, strict=True)
+    ]
+    close(output.loss, sum(losses[:3]) / 3)
+
+
+def test_multiple_choice():
+    inputs = {name: x.view(2, 2, -1) for name, x in padded(items_of()).items()}
+    close(*(m(**inputs, labels=torch.tensor([1, 0]))[:2] for m in pair("bert", "AutoModelForMultipleChoice")))
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_an_encoder_and_decoder_train(family):
+    labels = nested.nested_tensor(items_of([4, 2, 9, 3])).to_padded_tensor(-100)
+    plain, model = pair(family, "AutoModelForSeq2SeqLM")
+    inputs = padded(items_of()) | {"labels": labels}
+    ours, theirs = model(**inputs), plain(**inputs)
+    assert ours.encoder_last_hidden_state.shape == theirs.encoder_last_hidden_state.shape
+    close(
+        *((out.logits[labels > 0], out.loss, gradients(m, [out.loss])) for m, out in ((model, ours), (plain, theirs)))
+    )
+
+
+class Contrastive(hf.BertPreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.bert = hf.BertModel(config)
+        self.post_init()
+
+    def forward(self, input_ids, attention_mask=None, counts=False):
+        states = self.bert(input_ids, attention_mask).last_hidden_state
+        if counts:  # which a RaggedTensor refuses
+            return states * torch.arange(states.shape[1])[:, None]
+        pooled = (states * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True)
+        return nn.functional.cross_entropy(pooled[:2] @ pooled[2:].T, torch.arange(2)), states.mean(1)
+
+
+def test_a_head_of_ones_own_sees_the_whole_batch():
+    plain, items = Contrastive(tiny("bert").config).double().eval(), items_of()
+    model, inputs = unpad(copy.deepcopy(plain)), padded(items)
+    loss, means = model(**inputs)
+    close((loss, means), (plain(**inputs)[0], torch.cat([x[0].mean(1) for x in alone(plain.bert, items)])))
+    real = inputs["attention_mask"].bool()
+    expected = plain(**inputs, counts=True)[real]
+    close(model(**inputs, counts=True)[real], expected)
+    close(model(nested.nested_tensor(items), counts=True).values(), expected)
+
+
+def test_texts_and_images_are_still_compared():
+    parts = {"text_config": tiny("clip_text_model").config.to_dict()}
+    parts["vision_config"] = tiny("clip_vision_model", image_size=8, patch_size=4).config.to_dict()
+    plain = hf.CLIPModel(hf.CLIPConfig(**parts)).eval()
+    inputs = padded(items_of()) | {"pixel_values": torch.randn(4, 3, 8, 8)}
+    close(unpad(copy.deepcopy(plain))(**inputs).logits_per_text, plain(**inputs).logits_per_text)
+
+
+def test_speech_is_unpadded_by_its_mask():
+    sizes = {"conv_dim": (4, 4), "conv_stride": (3, 2), "conv_kernel": (5, 3), "num_conv_pos_embeddings": 4}
+    plain, model = pair(
+        "wav2vec2", "AutoModelForCTC", num_conv_pos_embedding_groups=2, num_feat_extract_layers=2, **sizes
+    )
+    clips, labels = [torch.randn(n).double() for n in (90, 50)], torch.tensor([[5, 6, 7], [8, -100, -100]])
+    batch = nested.nested_tensor(clips)
+    output = model(batch.to_padded_tensor(0), (~batch.padding_mask()).long(), labels=labels)
+    each = [plain(clip[None], labels=label[None]) for clip, label in zip(clips, labels, strict=True)]
+    close(output.loss, sum(x.loss for x in each))
+    close(output.logits[1:, : each[1].logits.shape[1]], each[1].logits)
+
+
+@pytest.mark.filterwarnings("ignore:per_item")
+def test_images_are_unpadded_by_their_mask():
+    backbone = hf.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1], out_features=["stage2"])
+    plain, model = pair("detr", "AutoModelForObjectDetection", torch.float32, backbone_config=backbone, num_queries=3)
+    images = [torch.randn(3, 40, 24), torch.randn(3, 20, 33)]
+    batch = nested.nested_tensor(images)
+    boxes = model(batch.to_padded_tensor(0), (~batch.padding_mask()).long()).pred_boxes
+    close(boxes, torch.cat([x.pred_boxes for x in alone(plain, images)]), 1e-4)
+
+
+@pytest.mark.parametrize("family", ["roberta", "llama"])
+def test_a_packed_row(family):
+    plain, model = pair(family, TOKENS)
+    items = items_of([5, 1, 1, 3])
+    collate = hf.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    inputs = dict(collate([{"input_ids": x.tolist(), "labels": (x % 2).tolist()} for x in items]))
+    inputs["position_ids"] += 2 * (family == "roberta")
+    output, logits = model(**inputs), torch.cat([x.logits for x in alone(plain, items)], 1)
+    close(output.logits, logits)
+    close(output.loss.double(), nn.functional.cross_entropy(logits[0], inputs["labels"][0]))
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("last", [1, 5, 20, torch.tensor([0, 8])], ids=str)
+def test_logits_to_keep(side, last):
+    model, inputs = unpad(tiny("llama", LM)), padded(items_of(), side)
+    columns = last if torch.is_tensor(last) else slice(-last, None)
+    close(model(**inputs, logits_to_keep=last).logits, model(**inputs).logits[:, columns])
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_attention_weights(side):
+    plain, model = pair("bart", "AutoModel", attn_implementation="eager")
+    items, targets = items_of(), items_of([3, 4, 2, 2])
+    inputs = padded(items, side) | padded(targets, side, "decoder_")
+    output = model(**inputs, output_attentions=True)
+    own = plain(items[1][None], decoder_input_ids=targets[1][None], output_attentions=True)
+    keys, queries = inputs["attention_mask"][1].bool(), inputs["decoder_attention_mask"][1].bool()
+    assert output.cross_attentions[0].shape == (4, 4, 4, 9)
+    close(output.cross_attentions[0][1][:, queries][..., keys], own.cross_attentions[0][0])
+    close(output.encoder_attentions[1][1][:, keys][..., keys], own.encoder_attentions[1][0])
 
 
 def test_copies_checkpointing_and_tuples(tmp_path):
-    model, (ids, real) = unpad(unpad(tiny("llama", "LM"))), tokens()
+    model, (ids, real) = unpad(unpad(tiny("llama", LM))), padded(items_of()).values()
     expected = model(ids, real, labels=ids)
     other, replica = copy.deepcopy(model), model._replicate_for_data_parallel()
-    replica.lm_head = torch.nn.Identity()
+    replica.lm_head = nn.Identity()
     assert replica(ids, real).logits.shape[2] == 16
     assert_same(other(ids, real, return_dict=False)[0], expected.logits)
     assert_same(pickle.loads(pickle.dumps(model))(ids, real).logits, expected.logits)
-    torch.nn.init.zeros_(other.lm_head.weight)
+    nn.init.zeros_(other.lm_head.weight)
     assert not other(ids, real).logits.any()
     model.gradient_checkpointing_enable()
-    assert_same_training(model.train()(ids, real, labels=ids).loss, expected.loss, model.parameters())
+    assert_same_training(model.train()(ids, real, labels=ids).loss, expected.loss, model.parameters(), 1e-5)
     model.save_pretrained(tmp_path)
-    assert_close(
-        hf.AutoModelForCausalLM.from_pretrained(tmp_path)(ids, real).logits[real],
-        expected.logits[real],
-        atol=1e-5,
-        rtol=1e-5,
-    )
+    close(hf.AutoModelForCausalLM.from_pretrained(tmp_path)(ids, real).logits[real > 0], expected.logits[real > 0])
 
 
-def test_token_classification_needs_no_padding_token():
-    padded, (_, real) = tiny("llama", "ForTokenClassification"), tokens()
-    inputs = {"inputs_embeds": torch.randn(4, 8, 16).double(), "attention_mask": real}
-    assert_close(
-        unpad(copy.deepcopy(padded))(**inputs).logits[real], padded(**inputs).logits[real], atol=1e-5, rtol=1e-5
-    )
+def test_restore_gives_the_model_back():
+    plain, model = pair("gpt2", LM)
+    inputs = padded(items_of(), "left")
+    model(**inputs)
+    assert restore(model).config._attn_implementation == "sdpa"
+    assert not {"forward", "generate"} & set(vars(model))
+    assert_same(model(**inputs).logits, plain(**inputs).logits)
 
 
-def test_another_attention_implementation_brings_back_the_ordinary_path():
-    model = unpad(tiny("bert"))
-    model.set_attn_implementation("eager")
-    assert model(*tokens(), output_attentions=True).attentions[0].shape == (4, 4, 8, 8)
+def test_what_only_the_padded_model_can_serve():
+    plain, model = pair("llama", LM)
+    ids, mask = padded(items_of())["input_ids"], torch.ones(4, 1, 9, 9, dtype=torch.bool)
+    close(model(ids, mask).logits, plain(ids, mask).logits)
+    with pytest.raises(
+        NotImplementedError, match=r"padded input for a call with an attention_mask that is not \(B, T\)"
+    ):
+        model(nested.nested_tensor(items_of()), mask)
+    with pytest.raises(TypeError, match="must be or hold a transformers model, but is a Linear"):
+        unpad(nn.Linear(2, 2))
 
 
-def test_what_it_cannot_serve_raises():
-    ids, real = tokens()
-    t5 = hf.T5Config(vocab_size=8, d_model=4, d_kv=2, d_ff=4, num_layers=1, num_heads=1)
-    for message, call in {
-        "of type 't5'": lambda: unpad(hf.T5Model(t5)),
-        "BertForQuestionAnswering": lambda: unpad(tiny("bert", "ForQuestionAnswering")),
-        "output_attentions": lambda: unpad(tiny("bert"))(ids, real, output_attentions=True),
-        "encoder_hidden_states": lambda: unpad(tiny("bert"))(ids, real, encoder_hidden_states=torch.zeros(4, 2, 16)),
-        "attention_mask": lambda: unpad(tiny("bert"))(ids, torch.ones(4, 1, 8, 8)),
-        "pack sequences": lambda: unpad(tiny("llama"))(ids, position_ids=torch.arange(8)[None] % 4),
-        "needs padded input": lambda: unpad(tiny("gpt2"))(nested.masked_select(ids, real), use_cache=True),
-        "by its padding": lambda: unpad(tiny("gpt2", "ForSequenceClassification"))(
-            ids.masked_fill(~real, 4), attention_mask=real
-        ),
-        "padding between": lambda: unpad(tiny("mistral"))(ids, real & (torch.arange(8) != 2)),
-    }.items():
-        with pytest.raises(NotImplementedError, match=message):
-            call()
+@pytest.mark.compiles
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(("family", "form"), [("mistral", "left"), ("bert", "ragged")])
+def test_compiles_whole(family, form):
+    model = unpad(tiny(family, LM if family == "mistral" else SEQUENCES, num_hidden_layers=1))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    items = items_of()
+    inputs = padded(items, "left") if form == "left" else {"input_ids": nested.nested_tensor(items)}
+    inputs["labels"] = inputs["input_ids"] if form == "left" else torch.tensor([0, 1, 1, 0])
+    outputs = [call(**inputs)[:2] for call in (compiled, model)]
+    close(*((output, gradients(model, output)) for output in outputs))
 
 
 @pytest.mark.large
@@ -188,21 +294,14 @@ def test_what_it_cannot_serve_raises():
 )
 def test_pretrained_models(name, kind):
     try:
-        tokenizer, padded = hf.AutoTokenizer.from_pretrained(name), kind.from_pretrained(name)
+        tokenizer, plain = hf.AutoTokenizer.from_pretrained(name), kind.from_pretrained(name)
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = unpad(copy.deepcopy(padded))
-    for side in ("right", "left"):
-        inputs = tokenizer(
-            ["A short one.", "A sentence that takes rather more tokens to say."],
-            padding=True,
-            padding_side=side,
-            return_tensors="pt",
-        )
+    model = unpad(copy.deepcopy(plain))
+    texts, outputs = ["A short one.", "A sentence that takes rather more tokens to say."], []
+    for module, side in (plain, "right"), (model, "right"), (model, "left"):
+        inputs = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
         with torch.no_grad():
-            assert_close(
-                *(at_real_tokens(m(**inputs), inputs["attention_mask"].bool()) for m in (model, padded)),
-                atol=1e-3,
-                rtol=1e-4,
-            )
+            outputs.append(at_real_tokens(module(**inputs), inputs["attention_mask"].bool()))
+    close(outputs[1:], outputs[:1] * 2, 1e-3)

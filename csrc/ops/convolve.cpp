@@ -146,6 +146,20 @@ struct Settings {
                                     transposed, total);
   }
 
+  // With a stride of 1, the transpose is a convolution by the mirrored weight, whose tiles need no adding up.
+  Tensor for_values(const Tensor& grad, const Tensor& new_sizes, const Tensor& sizes, const Tensor& weight,
+                    const SymInt& total) const {
+    std::vector<int64_t> dims, mirrored;
+    for (size_t d = 0; d < stride.size(); ++d) {
+      dims.push_back(d + 2);
+      mirrored.push_back(dilation[d] * (weight.sym_size(d + 2).guard_int(__FILE__, __LINE__) - 1) - padding[d]);
+      if (stride[d] != 1 || groups != 1 || mirrored[d] < 0 || mirrored[d] > INT32_MAX)
+        return convolved(grad, new_sizes, sizes, weight, true, total);
+    }
+    return Settings{stride, mirrored, dilation, 1}.convolved(grad, new_sizes, sizes, weight.transpose(0, 1).flip(dims),
+                                                             false, total);
+  }
+
   Tensor for_weight(const Tensor& read, const Tensor& read_sizes, const Tensor& written, const Tensor& written_sizes,
                     const Tensor& weight) const {
     return Operator<weight_gradient>::call(read, read_sizes, written, written_sizes, weight, stride, padding, dilation,
@@ -165,7 +179,10 @@ Tensor convolve_with_history(const Tensor& values, const Tensor& sizes, const Te
           count = values.sym_size(0)](const Backward& b) {
            const Tensor &values = b.saved[0], &sizes = b.saved[1], &new_sizes = b.saved[2], &weight = b.saved[3];
            Tensors grads(3);
-           if (b.needs[0]) grads[0] = call.convolved(b.grad, new_sizes, sizes, weight, !transposed, count);
+           if (b.needs[0]) {
+             grads[0] = transposed ? call.convolved(b.grad, new_sizes, sizes, weight, false, count)
+                                   : call.for_values(b.grad, new_sizes, sizes, weight, count);
+           }
            if (b.needs[1]) {
              grads[1] = transposed ? call.for_weight(b.grad, new_sizes, values, sizes, weight)
                                    : call.for_weight(values, sizes, b.grad, new_sizes, weight);

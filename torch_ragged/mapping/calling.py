@@ -86,9 +86,10 @@ def _within_an_item(function: Callable[..., Any], contents: Contents) -> Any:
 
 class _Call:
     def __init__(self, function: Callable[..., Any], settings: Settings, contents: Contents, given: list[Any]) -> None:
-        self.function, self.state, self.contents, self.given = function, CallState(settings), contents, given
         with without_modes():
             self.batches, self.count = boundary.as_batches(given)
+        self.function, self.contents, self.given = function, contents, given
+        self.state = CallState(settings, self.count)
 
     def result(self) -> tuple[Any, dict[int, Any]]:
         """Also gives the containers among the arguments that the function has changed, by their places."""

@@ -23,21 +23,23 @@ from . import boundary
 from .backward import serve_backward
 from .mode import Run
 from .nodes import Traced
+from .shares import LossShares
 from .state import CallState, Settings
 
 
-def _started(items: Items, batches: list[Batch], is_whole_batch: bool) -> list[Tensor]:
+def _started(items: Items, batches: list[Batch], is_whole_batch: bool, shares: Any) -> list[Tensor]:
     """The anchor, and then the function's tensors."""
-    items.run = Run(CallState(Settings(loop=False)), items, is_whole_batch)
+    items.run = Run(CallState(Settings(False, shares), items.count), items, is_whole_batch)
     items.run.arguments = {memory_id(batch.rows) for batch in batches}
     return [items.run.anchor, *[wrap(batch.rows, batch.structure) for batch in batches]]
 
 
-def _enter(tensors: list[Tensor]) -> list[Tensor]:
+def _enter(tensors: list[Tensor], shares_losses: bool) -> list[Tensor]:
     with without_modes():
         batches, count = boundary.as_batches(tensors)
         inward = boundary.Translator(Items(count, batches[0].rows.device, hidden=True))
-        return _started(inward.items, [inward.batch(boundary.as_item_of_one(batch)) for batch in batches], True)
+        batches = [inward.batch(boundary.as_item_of_one(batch)) for batch in batches]
+        return _started(inward.items, batches, True, LossShares() if shares_losses else None)
 
 
 def _enter_group(anchor: RaggedTensor, tensors: list[Tensor], comparison: Any, sample: int) -> list[Tensor]:
@@ -61,7 +63,7 @@ def _enter_group(anchor: RaggedTensor, tensors: list[Tensor], comparison: Any, s
                 batch.rows, batch.offsets()[index], structure.offsets(index.device), structure.total
             )
             batches.append(Batch(rows, structure))
-        return [index, *_started(items, batches, False)]
+        return [index, *_started(items, batches, False, outer.run.call.settings.shares)]
 
 
 def _join_groups(anchor: RaggedTensor, indices: list[Tensor], anchors: list[Any], results: list[Any]) -> list[Tensor]:
@@ -126,8 +128,8 @@ def _results(function: Callable[..., Any], arguments: _Tree, anchor: Tensor, ten
     return parts[0]
 
 
-def call_traced(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+def call_traced(function: Callable[..., Any], args: Args, kwargs: Kwargs, shares_losses: bool) -> Any:
     arguments = _Tree((args, kwargs), 1)
-    anchor, *tensors = tracing.call(_enter, (arguments.tensors,), {})
+    anchor, *tensors = tracing.call(_enter, (arguments.tensors, shares_losses), {})
     results = _results(function, arguments, anchor, tensors)
     return results.with_tensors(tracing.call(_leave, (anchor, results.tensors), {}))

@@ -39,6 +39,7 @@ from ..tensor.type import DenseView, RaggedTensor
 from . import drawing
 from .backward import GuardedNode, serve_backward
 from .looping import Loop, on_equal_items, split_into_items
+from .shares import LOSSES, has_share
 from .sharing import SharedTensors
 from .state import CALL_ERRORS, CallState, Settings
 
@@ -46,7 +47,7 @@ _ABOUT_THE_SHAPE = {questions.size, questions.ask_wrapper, questions.numel, ques
 _GIVE_ONE_VALUE = {questions.only_value, questions.contains}
 _BACKWARD = {Tensor.backward, torch.autograd.backward}
 (_GRAD_FN,) = getters("grad_fn")
-_SPECIAL = {*BATCH_NORMS, *_BACKWARD, Tensor.register_hook, torch.nn.functional.l1_loss}
+_SPECIAL = {*BATCH_NORMS, *_BACKWARD, *LOSSES, Tensor.register_hook}
 
 
 class Run(TorchFunctionMode):
@@ -103,6 +104,9 @@ class Run(TorchFunctionMode):
     def _call(self, func: Function, types: Any, args: Args, kwargs: Kwargs) -> Any:
         if func in _SPECIAL:
             args, kwargs = self._before_special(func, args, kwargs)
+            if self.call.settings.shares is not None and func in LOSSES and has_share(func, args, kwargs):
+                with with_rules(), self:
+                    return self.call.settings.shares.share(self, func, args, kwargs)
         if (
             kwargs
             and self.items is not None
@@ -247,4 +251,4 @@ class Run(TorchFunctionMode):
 @step("run in a graph")
 def run_in_a_graph(items: Items) -> Run:
     """For a node whose items have no run: a graph cannot loop."""
-    return Run(CallState(Settings(loop=False)), items)
+    return Run(CallState(Settings(loop=False), items.count), items)

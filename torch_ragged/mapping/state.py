@@ -1,6 +1,7 @@
 """What one call of a per_item function keeps from one run of the function to the next."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +14,10 @@ CALL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AssertionError,
 
 
 class Settings:
-    def __init__(self, loop: bool) -> None:
-        self.loop = loop
+    shares: Any = None  # a LossShares, if the mean of the items' losses is to be the loss of the batch
+
+    def __init__(self, loop: bool, shares: Any = None) -> None:
+        self.loop, self.shares = loop, shares
         self.said: set[tuple[str, str]] = set()
 
     def allow_loop(self, what: str, line: str, reason: str = "") -> None:
@@ -28,8 +31,8 @@ class Settings:
 
 
 class CallState:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, count: int) -> None:
+        self.settings, self.count = settings, count
         # The lines whose tensors the function later fills with each item's own data.
         self.lines_of_buffers: set[str] = set()
         # The first step that must be taken once, for all items together, and its line.

@@ -32,20 +32,20 @@ def per_item(function: Any, *, loop: bool = True) -> Any:
         return PerItem(function, settings)
 
     def on_each_item(*args: Any, **kwargs: Any) -> Any:
-        return _call(function, settings, args, kwargs)
+        return call_with(function, settings, args, kwargs)
 
     # The compiler cannot trace wraps, and has no use for names.
     return on_each_item if is_dynamo_compiling() else functools.wraps(function, updated=())(on_each_item)
 
 
-def _call(function: Callable[..., Any], settings: Settings, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_with(function: Callable[..., Any], settings: Settings, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not is_dynamo_compiling():
         return call_eagerly(function, settings, args, kwargs)
     from .compiling import call_traced
 
     # The compiler cannot resume within a try block. So after a graph break, the whole call runs eagerly.
     try:
-        return call_traced(function, args, kwargs)
+        return call_traced(function, args, kwargs, settings.shares is not None)
     finally:
         pass
 
@@ -63,7 +63,7 @@ class PerItem(nn.Module):
         self.training, self._settings = training, settings
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _call(self._inner, self._settings, args, kwargs)
+        return call_with(self._inner, self._settings, args, kwargs)
 
     @property
     def training(self) -> bool:

@@ -72,7 +72,10 @@ def written_by(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> list[Ten
     in_place = (
         name.endswith("_") and not name.endswith("__") and name not in _OF_HISTORY
     ) or name in _IN_PLACE_OPERATORS
-    if in_place or kwargs.get("inplace") or (name == "__set__" and name_of(func) == "data"):
+    sets_data = (
+        name == "__set__" and name_of(func) == "data" and args[0] is not args[1]
+    )  # Module.to may set it to itself
+    if in_place or kwargs.get("inplace") or sets_data:
         target = args[0] if args else next(iter(kwargs.values()), None)
     elif (target := kwargs.get("out")) is None:
         return []

@@ -1,7 +1,9 @@
 """Copies that rearrange the rows of each item: reordering, broadcasting and slicing its ragged dims."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import ops
@@ -73,6 +75,21 @@ def sliced(batch: Batch, dim: int, first: Size, length: Length, step: int = 1) -
     return Batch(
         ops.take_steps(batch.rows, batch.offsets(), target.offsets(device), firsts, step, target.total), target
     )
+
+
+def shifted(batch: Batch, dim: int, shift: Size, length: Length, filler: Any) -> Batch:
+    """Moves each line along the ragged ``dim`` by ``shift`` places, into one of ``length``, which may cut it."""
+    batch, offsets = lines_along(batch, dim)
+    structure = batch.structure.with_length(dim, length)
+    new_offsets, total = structure.line_offsets(1, batch.rows.device), structure.total
+    if not isinstance(shift, Length):
+        return Batch(ops.shift_items(batch.rows, offsets, new_offsets, shift, filler, total), structure)
+    firsts: Any = per_row(-shift, structure.with_levels(structure.dims[:-1]), batch.rows)
+    rows = ops.take_steps(batch.rows, offsets, new_offsets, firsts, 1, total)
+    if filler != 0:
+        is_real = batch.rows.new_ones(batch.rows.shape[0], *[1] * (rows.dim() - 1), dtype=torch.bool)
+        rows = rows.masked_fill(~ops.take_steps(is_real, offsets, new_offsets, firsts, 1, total), filler)
+    return Batch(rows, structure)
 
 
 def selected(batch: Batch, dim: int, index: Size) -> Batch:

@@ -1,9 +1,6 @@
 """Hands a call of torch to its rule."""
 
-import contextlib
-import contextvars
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from .._private import as_plain_tensors, jit_tracing_state
@@ -43,25 +40,8 @@ def dispatch(func: Function, args: Args, kwargs: Kwargs | None = None) -> Any:
         return apply_rule(func, args, kwargs)
 
 
-_checked_code = contextvars.ContextVar("code that is known to be right with padded sizes", default=False)
-
-
-@contextlib.contextmanager
-def with_padded_sizes() -> Iterator[None]:
-    """For code that builds a dense operand from a length, and does nothing else with it."""
-    token = _checked_code.set(True)
-    try:
-        yield
-    finally:
-        _checked_code.reset(token)
-
-
 def is_machinery(module: str) -> bool:
     return module.startswith(_NEED_PADDED_SIZES)
-
-
-def needs_padded_sizes(module: str) -> bool:
-    return _checked_code.get() or is_machinery(module)
 
 
 def asking_module() -> str:

@@ -152,6 +152,8 @@ class Number(Arithmetic):
             return on_sizes(name, *[x.one(f"the result of {name}") if isinstance(x, Number) else x for x in operands])
         if _changes_nothing(name, *operands):
             return self
+        if name == "sub" and operands[0] is operands[1] and isinstance(self, torch.SymInt):
+            return 0
         return self.cached((name, *map(_key, operands)), lambda: self._calculated(name, operands))
 
     def _calculated(self, name: str, operands: tuple[Any, ...]) -> "Number":

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from .._private import as_plain_tensors, run_eagerly, without_modes
 from ..ops._common import Number, Side
 from .arguments import Args, Kwargs
-from .dispatch import asking_module, dispatch, needs_padded_sizes
+from .dispatch import asking_module, dispatch, is_machinery
 from .errors import unsupported
 from .registry import RULES, SIZE_QUERIES, Function, step
 
@@ -109,7 +109,7 @@ class RaggedTensor(Wrapper):
             return tracing.call(func, args, kwargs or {})
         if len(types) > 1 and DenseView in types:
             return NotImplemented
-        if func in SIZE_QUERIES and needs_padded_sizes(asking_module()):
+        if func in SIZE_QUERIES and is_machinery(asking_module()):
             with as_plain_tensors():
                 return func(*args, **(kwargs or {}))
         return dispatch(func, args, kwargs)

@@ -66,18 +66,34 @@ def _kernel_mask(mask: Any, q: Batch, k: Batch, heads: Sequence[int]) -> tuple[T
         (dim,) = mask.structure.dims
         if mask.size(2 * rank - 3 - dim) == 1 and shape[0] * sides[dim].padded <= (queries * keys).total:
             return _dense_mask(padded(mask, 0, {dim + mask.structure.hidden: sides[dim].padded}), shape, heads), False
+    return in_blocks(mask, q, k, heads), True
+
+
+def in_blocks(mask: Any, q: Batch, k: Batch, heads: Sequence[int]) -> Tensor:
+    """As ``(heads or 1, pairs)``, with each item's matrix in turn."""
+    rank = q.dim()
+    mask = mask if isinstance(mask, Batch) else Batch.of(mask) if is_ragged(mask) else Batch.of_dense(mask, q.structure)
+    sides = {rank - 2: q.structure.count, rank - 1: k.structure.count}
     for dim in sides:
         if mask.is_dense(dim) and not known(mask.size(dim) == 1):
             mask = mask.widened(dim) if mask.structure.hidden or sides[dim].constant is not None else mask
-    pairs = Structure(q.structure.items, (queries, keys), tuple(sides), q.structure.batch_dim)
+    pairs = Structure(q.structure.items, tuple(sides.values()), tuple(sides), q.structure.batch_dim)
     rows = Frame(pairs, rank).rows_of(mask)
     if any(not known(size == 1) for size in rows.shape[1:]):
         rows = rows.expand(-1, *heads)
-    return rows.reshape(rows.shape[0], math.prod(rows.shape[1:])).T, True
+    return rows.reshape(rows.shape[0], math.prod(rows.shape[1:])).T
 
 
 def attend(
-    q: Batch, k: Batch, v: Batch, mask: Any, dropout_p: float, is_causal: bool, scale: Any, enable_gqa: bool = False
+    q: Batch,
+    k: Batch,
+    v: Batch,
+    mask: Any,
+    dropout_p: float,
+    is_causal: bool,
+    scale: Any,
+    enable_gqa: bool = False,
+    window: Any = None,
 ) -> Batch:
     """On what ``as_sequences`` gives."""
     keys = common_structure([k.structure, v.structure])
@@ -95,13 +111,24 @@ def attend(
     query, key, value = [
         x if x.dim() == 3 else x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]) for x in rows
     ]
-    in_blocks = False
+    has_blocks = False
     if mask is not None:
-        mask, in_blocks = _kernel_mask(mask, q, k, heads)
+        mask, has_blocks = _kernel_mask(mask, q, k, heads)
     longest = q.structure.count.padded, k.structure.count.padded
     scale = None if scale is None else float(scale)
     out = ops.attention(
-        query, key, value, q.offsets(), k.offsets(), mask, float(dropout_p), is_causal, scale, None, *longest, in_blocks
+        query,
+        key,
+        value,
+        q.offsets(),
+        k.offsets(),
+        mask,
+        float(dropout_p),
+        is_causal,
+        scale,
+        window,
+        *longest,
+        has_blocks,
     )
     return q.with_rows(out if len(heads) == 1 else out.view(out.shape[0], *heads, out.shape[-1]))
 
@@ -112,12 +139,13 @@ def as_given(out: Batch, query: Any) -> Batch:
     return out if is_ragged(query) and query._structure.dims else out.narrowed(query.shape[dim])
 
 
-def _aligned_at_the_end(q: Batch, k: Batch) -> Batch:
-    """The mask in which each item's last query sees all of its keys."""
+def aligned_at_the_end(q: Batch, k: Batch, left: int = -1) -> Batch:
+    """The causal mask in which each item's last query sees its last key. With ``left``, only so many before that."""
     queries, keys, rank = q.structure.count, k.structure.count, q.dim()
     pairs = Structure(q.structure.items, (queries, keys), (rank - 2, rank - 1), q.structure.batch_dim)
     query, key = (coordinates(pairs, dim, q.rows) for dim in pairs.dims)
-    seen = key - query <= per_row(keys - queries, pairs, q.rows)
+    behind = query + per_row(keys - queries, pairs, q.rows) - key
+    seen = behind >= 0 if left < 0 else (behind >= 0) & (behind <= left)
     return Batch(seen.view(seen.shape[0], *[1] * (rank - len(pairs.special_dims))), pairs)
 
 
@@ -143,6 +171,6 @@ def scaled_dot_product_attention(
         k, v = (model.with_rows(Frame.of(model).all_rows_of(x)) for x in (key, value))
     if (variant := getattr(attn_mask, "variant", None)) is not None:  # torch's CausalBias, whose contents mean nothing
         is_causal = variant.name == "UPPER_LEFT" or q.structure.count.is_same(k.structure.count)
-        attn_mask = None if is_causal else _aligned_at_the_end(q, k)
+        attn_mask = None if is_causal else aligned_at_the_end(q, k)
     result = as_given(attend(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa), query).result()
     return with_levels(result, (3, 1, 2, 0) if rank == 4 else None)  # torch's kernels put the heads inside too

@@ -13,7 +13,7 @@ from ..._private import builtin_pad
 from ...ops._common import Number
 from ..arguments import has_numbers
 from ..batch import Batch, first_structure, is_ragged, widened_on_cpu
-from ..blocks import lines_along, per_row, with_last
+from ..blocks import lines_along, shifted, with_last
 from ..checks import expected, known, wrapped_dim
 from ..constructors import as_nested_tensor
 from ..errors import unsupported
@@ -130,18 +130,10 @@ def _with_length(batch: Batch, dim: int, length: Any) -> tuple[Structure, Tensor
 
 
 def padded_along(batch: Batch, dim: int, left: Size, right: Size, value: Number) -> Batch:
-    batch, offsets = lines_along(batch.widened(dim), dim)
+    batch = batch.widened(dim)
     size = batch.structure.length(dim)
     (size + at_most(left, 0) + at_most(right, 0)).as_size("pad: an item has too few rows to crop, and")
-    structure, new_offsets = _with_length(batch, dim, size + (left + right))
-    if not isinstance(left, Length):
-        return Batch(ops.shift_items(batch.rows, offsets, new_offsets, left, value, structure.total), structure)
-    firsts: Any = per_row(-left, structure.with_levels(structure.dims[:-1]), batch.rows)
-    rows = ops.take_steps(batch.rows, offsets, new_offsets, firsts, 1, structure.total)
-    if value != 0:
-        is_real = batch.rows.new_ones(batch.rows.shape[0], *[1] * (rows.dim() - 1), dtype=torch.bool)
-        rows = rows.masked_fill(~ops.take_steps(is_real, offsets, new_offsets, firsts, 1, structure.total), value)
-    return Batch(rows, structure)
+    return shifted(batch, dim, left, (size + (left + right)).as_size("pad"), value)
 
 
 @rule("constant_pad_nd", torch.ops.ragged.constant_pad_nd, torch.ops.ragged.constant_pad_nd.default, takes_lengths=True)

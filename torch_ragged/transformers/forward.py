@@ -1,0 +1,132 @@
+"""Chooses how a call runs: per item, by a shortcut that is right or raises, or on the padded tensors."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, PreTrainedModel
+from transformers.utils import ModelOutput
+
+from .._private import is_compiling
+from ..mapping.state import CALL_ERRORS
+from ..tensor import RaggedTensor, as_nested_tensor, is_nested
+from . import cache as caches
+from .attention import NAME
+from .inputs import DECODER, MAIN, SIGNALS, TOKENS, Arguments, Unpadded, Unserved, without_padding
+from .outputs import padded_outputs
+from .running import Call, as_step, on_each_item, within
+from .state import call as state
+
+CACHES = ("cache", "past_key_values", "cache_params")
+
+
+def is_unpadded(model: Any) -> bool:
+    """Other libraries may have wrapped our forward."""
+    forward = vars(model).get("forward")
+    return forward is not None and getattr(inspect.unwrap(forward), "func", None) is unpadded_forward
+
+
+def unpadded_forward(model: Any, forward: Callable[..., Any], signature: Any, /, *args: Any, **kwargs: Any) -> Any:
+    names = [name for name, x in signature.parameters.items() if x.kind == inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    is_one_item = any([isinstance(x, RaggedTensor) and not is_nested(x) for x in (*args, *kwargs.values())])
+    is_unclear = len(args) > len(names) or any([name in kwargs for name in names[: len(args)]])
+    if state.is_running or is_one_item or is_unclear:
+        return forward(*args, **kwargs)
+    given = {
+        name: as_nested_tensor(x) if isinstance(x, Tensor) and not isinstance(x, RaggedTensor) and x.is_nested else x
+        for name, x in [*zip(names, args, strict=False), *kwargs.items()]
+        if x is not None
+    }
+    try:
+        return _served(model, forward, signature, given)
+    except Unserved as reason:
+        if any([isinstance(x, RaggedTensor) for x in given.values()]):
+            raise NotImplementedError(f"unpad needs padded input for a call with {reason.args[0]}.") from None
+    return forward(*args, **kwargs)  # an inner model may still serve its part
+
+
+def _has_inner_model(model: Any) -> bool:
+    return any([isinstance(x, PreTrainedModel) for x in list(model.modules())[1:]])
+
+
+def _served(model: Any, forward: Callable[..., Any], signature: Any, given: Arguments) -> Any:
+    arguments = dict(given)
+    cache_name = ([name for name in CACHES if name in given] or [""])[0]
+    cache = arguments.pop(cache_name, None)
+    is_padded = not any([isinstance(x, RaggedTensor) for x in given.values()])
+    if isinstance(cache, caches.NotKept):
+        raise ValueError(caches.NOT_KEPT)
+    if is_compiling() and (cache is not None or given.get("use_cache")):
+        raise Unserved("a cache under the compiler")
+    if cache is not None and not (isinstance(cache, Cache) and caches.is_known(cache)):
+        raise Unserved(f"a {type(cache).__name__} that is not made of plain dynamic layers")
+
+    # Such code may compare the items, as a contrastive loss does, so it must see the whole batch.
+    is_own_head = not type(model).forward.__module__.startswith("transformers") and cache is None
+    is_multimodal = any([name in given for name in TOKENS]) and any([name in given for name in SIGNALS])
+    spans_items = (is_own_head or is_multimodal) and _has_inner_model(model)
+    if spans_items and is_padded and (is_multimodal or is_compiling()):
+        raise Unserved("several kinds of input")
+
+    last, chosen = arguments.pop("logits_to_keep", 0), None
+    past, is_foreign = caches.past_of(cache), cache is not None and caches.holds_padded_layers(cache)
+    if is_foreign:
+        if past is not None or len(caches.parts_of(cache)) > 1:
+            raise Unserved("a cache that the padded model has filled")
+        past = caches.dense_layout(cache)
+    unpadded = without_padding(model, arguments, past, is_foreign)
+    if not unpadded.has_padding:
+        return within(False, forward, given)
+    is_packed = MAIN in unpadded.sides and unpadded.sides[MAIN].is_packed
+    if isinstance(last, Tensor) or (last and is_padded and (is_compiling() or is_packed)):  # these name columns
+        last, chosen = 0, last if isinstance(last, Tensor) else slice(-last, None)
+    if last:
+        unpadded.arguments["logits_to_keep"] = last
+    if is_foreign and past is not None:
+        caches.adopt(cache, past)
+
+    takes_any = any([x.kind == inspect.Parameter.VAR_KEYWORD for x in signature.parameters.values()])
+    as_tuple = False
+    if not spans_items and (takes_any or "return_dict" in signature.parameters):
+        as_tuple = not given.get("return_dict", model.config.return_dict)
+        unpadded.arguments["return_dict"] = True
+    call = Call(model, forward, unpadded, cache_name, cache, given.get("use_cache", False))
+    output = None
+    if spans_items:
+        output = _by_shortcut(model, "whole batch", lambda: forward(**unpadded.arguments))
+        if output is None and (is_padded or is_multimodal):
+            raise Unserved("a head that cannot take RaggedTensors")
+    elif past is not None and _is_step(model, unpadded):
+        output = _by_shortcut(model, ("step", *given), functools.partial(as_step, call, given))
+    if output is None:
+        output = on_each_item(call)
+    if is_padded:
+        output = padded_outputs(output, unpadded.sides, last)
+    if chosen is not None:
+        output["logits"] = output["logits"][:, chosen]
+    return output.to_tuple() if as_tuple and isinstance(output, ModelOutput) else output
+
+
+def _is_step(model: Any, unpadded: Unpadded) -> bool:
+    """Whether each item has one new token, so that only attention over the cache is ragged."""
+    side = unpadded.sides.get(DECODER, unpadded.sides.get(MAIN))
+    is_plain = model.config._attn_implementation == NAME and not torch.is_grad_enabled() and not unpadded.has_holes
+    return is_plain and side is not None and side.kept is not None and side.shape[1] == 1
+
+
+def _by_shortcut(model: Any, name: Any, run: Callable[[], Any]) -> Any:
+    """None if the model's code needs per_item. Any error of the call's own is raised again there."""
+    if is_compiling():
+        return run()
+    failed = vars(model).setdefault("_failed_shortcuts", set())
+    if name not in failed:
+        try:
+            return run()
+        except torch.OutOfMemoryError:
+            raise
+        except CALL_ERRORS:
+            failed.add(name)
+    return None
