@@ -237,6 +237,17 @@ def test_attention_weights(side):
     close(output.encoder_attentions[1][1][:, keys][..., keys], own.encoder_attentions[1][0])
 
 
+@pytest.mark.parametrize("way", ["hook", "module"])
+def test_what_a_user_puts_into_a_layer_sees_one_item(way):
+    plain, items = tiny("llama"), items_of()
+    if way == "hook":
+        plain.layers[0].mlp.register_forward_hook(lambda _, __, x: x.cumsum(1))
+    else:
+        plain.layers[0].mlp = nn.Softmax(1)
+    expected = [x[0][0] for x in alone(plain, items)]
+    close(list(unpad(plain)(nested.nested_tensor(items))[0].unbind()), expected)
+
+
 def test_copies_checkpointing_and_tuples(tmp_path):
     model, (ids, real) = unpad(unpad(tiny("llama", LM))), padded(items_of()).values()
     expected = model(ids, real, labels=ids)
@@ -247,8 +258,14 @@ def test_copies_checkpointing_and_tuples(tmp_path):
     assert_same(pickle.loads(pickle.dumps(model))(ids, real).logits, expected.logits)
     nn.init.zeros_(other.lm_head.weight)
     assert not other(ids, real).logits.any()
-    model.gradient_checkpointing_enable()
-    assert_same_training(model.train()(ids, real, labels=ids).loss, expected.loss, model.parameters(), 1e-5)
+    for is_reentrant in (False, True):
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        model.train().zero_grad()
+        model(ids, real, labels=ids).loss.backward()
+        close(
+            [x.grad for x in model.parameters()],
+            torch.autograd.grad(expected.loss, model.parameters(), retain_graph=True),
+        )
     model.save_pretrained(tmp_path)
     close(hf.AutoModelForCausalLM.from_pretrained(tmp_path)(ids, real).logits[real > 0], expected.logits[real > 0])
 

@@ -16,6 +16,9 @@ from torch.utils import _pytree
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 # Our own bookkeeping must not be seen by the mode of per_item either.
 without_modes = torch._C.DisableTorchFunction
+# For code that per_item need not see, but that other modes and tensor subclasses must.
+innermost_mode = torch.overrides._get_current_function_mode
+without_innermost_mode = torch.overrides._pop_mode_temporarily
 # A backward pass started by a rule runs users' code, which needs the rules again.
 with_rules = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
 # The compiler looks into F.pad, and so reaches a RaggedTensor by this function.
@@ -115,6 +118,10 @@ def version_of(tensor: Tensor) -> int | None:
 
 def has_hooks(tensor: Tensor) -> bool:
     return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def saved_tensor_hooks() -> Any:

@@ -114,7 +114,7 @@ class Run(TorchFunctionMode):
             and drawing.is_newly_seeded(kwargs.get("generator"))
         ):
             split_into_items(self.items, "a generator that has just been seeded")
-        if not self._has_items((args, kwargs) if kwargs else args):
+        if not self.has_items((args, kwargs) if kwargs else args):
             result = self._on_shared(func, types, args, kwargs)
         else:
             if DenseView in types:
@@ -143,7 +143,8 @@ class Run(TorchFunctionMode):
                 return (args[0], functools.partial(self.later, *args[1:], *kwargs.values())), {}
         return args, kwargs
 
-    def _has_items(self, arguments: Any) -> bool:
+    def has_items(self, arguments: Any) -> bool:
+        """Also prepares the backward pass of those that a custom Function has made."""
         found = False
         for leaf in leaves(arguments):
             if type(leaf) is RaggedTensor:

@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from .. import ops
 from .._private import as_plain_tensors, assert_async, is_compiling, without_modes
 from ..tensor.arithmetic import Arithmetic
-from ..tensor.batch import Batch, first_structure, for_autocast
+from ..tensor.batch import Batch, first_structure, for_autocast, unwrap, wrap
 from ..tensor.constructors import constructor
 from ..tensor.length import Length
 from ..tensor.rules.attention import aligned_at_the_end, as_given, as_sequences, attend, in_blocks
@@ -69,6 +69,10 @@ def _follows_a_cache(options: dict[str, Any]) -> bool:
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    if (structure := options.pop("ragged_row", None)) is not None:  # see flat.py
+        heads = structure.inserted(1)
+        q, k, v = (x if isinstance(x, RaggedTensor) else wrap(x.movedim(2, 0), heads) for x in (query, key, value))
+        return unwrap(_attention(module, q, k, v, attention_mask, **options)[0]).transpose(0, 1), None
     mask, bias = attention_mask, options.get("position_bias")
     if not isinstance(key, RaggedTensor) or options.get("softcap") is not None:
         return _sdpa(module, query, key, value, mask, **options)

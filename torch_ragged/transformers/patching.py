@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from .._private import REPLICATE
 from .attention import NAME
+from .flat import flat_forward, has_shortcut
 from .forward import is_unpadded, unpadded_forward
 from .generation import unpadded_generate
 from .trainer import evaluate_on_padded_batches
@@ -31,6 +32,9 @@ def unpad(model: Model) -> Model:
         if config._attn_implementation not in (None, "eager", NAME) and module._can_set_attn_implementation():
             module._attention_before_unpad = config._attn_implementation
             config._attn_implementation_internal = NAME
+        for layer in filter(has_shortcut, module.modules()):
+            if "forward" not in vars(layer):
+                _replace_methods(layer)
     evaluate_on_padded_batches()
     return model
 
@@ -38,6 +42,9 @@ def unpad(model: Model) -> Model:
 def restore(model: Model) -> Model:
     """Undoes ``unpad`` in place, and returns ``model``."""
     for module in _models_in("restore", model):
+        for layer in module.modules():
+            if getattr(vars(layer).get("forward"), "func", None) is flat_forward:
+                del layer.forward, vars(layer)[REPLICATE]
         for name, ours in {"forward": unpadded_forward, "generate": unpadded_generate}.items():
             method: Any = vars(module).get(name)
             if getattr(method, "func", None) is ours:
@@ -69,12 +76,15 @@ def _models_in(caller: str, given: Any) -> list[Any]:
 
 def _replace_methods(module: Any) -> None:
     """With partials, which deepcopy and pickle bind to the copy."""
+    setattr(module, REPLICATE, partial(replica_of, module))
+    if has_shortcut(module):
+        module.forward = partial(flat_forward, module, _method(module, "forward"))
+        return
     signature = inspect.signature(module.forward)
     module.forward = partial(unpadded_forward, module, _method(module, "forward"), signature)
     module.forward.__signature__ = signature
     if module.can_generate():
         module.generate = partial(unpadded_generate, module, _method(module, "generate"))
-    setattr(module, REPLICATE, partial(replica_of, module))
 
 
 def _method(module: Any, name: str) -> Callable[..., Any]:
