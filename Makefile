@@ -12,7 +12,7 @@ ALL_BENCHMARKS = --store build/results.json --output docs/results.md --thp '^(ne
 OPERATOR_TESTS = $(patsubst %,test_%.py,malformed attention blocks constant_pad cuda join packed padded reduce select \
 	sort_and_matmul sparse)
 
-.PHONY: build demo test matrix sanitize lint format bench docs gpu-check
+.PHONY: build demo test matrix sanitize lint format bench docs models gpu-check
 
 $(VENV)/ready: requirements-dev.txt
 	python3 -m venv $(VENV)
@@ -53,11 +53,16 @@ format: $(VENV)/ready
 
 bench: build
 	pip install -q --no-deps fbgemm-gpu-cpu==1.8.0
+	pip install -q sentence-transformers
 	python -m benchmarks $(or $(ARGS),$(ALL_BENCHMARKS))
 
 docs: build
 	python docs/list_functions.py > docs/functions.md
 	sphinx-build -q -W docs site
+
+models: build
+	python docs/list_models.py > build/tested_models.md
+	mv build/tested_models.md docs
 
 # Uses the python on PATH and installs nothing, so it needs no network.
 gpu-check: export PATH := $(OUTER_PATH)
