@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
+from transformers.cache_utils import DynamicLayer
 
 from .._private import has_forward_hooks, innermost_mode, is_compiling, without_innermost_mode
 from ..mapping.mode import Run
@@ -31,12 +32,15 @@ def has_shortcut(module: nn.Module) -> bool:
     return type(module).__name__ in _LAYERS and type(module).__module__ in _SOURCES
 
 
-def _is_as_shipped(part: nn.Module) -> bool:
-    config = vars(part).get("config")
-    is_known = type(part) in _PARTS or type(part).__module__ in _SOURCES_OF_PARTS
-    if not is_known or vars(part).get("chunk_size_feed_forward") or (config and config._attn_implementation != NAME):
-        return False
-    return all(not has_forward_hooks(x) and "forward" not in vars(x) and _is_as_shipped(x) for x in part.children())
+def _is_as_shipped(layer: nn.Module) -> bool:
+    parts = list(layer.modules())
+    configs = {id(config): config for part in parts if (config := vars(part).get("config")) is not None}
+    return (
+        all(type(part) in _PARTS or type(part).__module__ in _SOURCES_OF_PARTS for part in parts)
+        and not any(has_forward_hooks(part) or "forward" in vars(part) for part in parts[1:])
+        and not vars(layer).get("chunk_size_feed_forward")
+        and all(x._attn_implementation == NAME and not x.chunk_size_feed_forward for x in configs.values())
+    )
 
 
 def _fits(x: Any, structure: Structure) -> bool:
@@ -51,10 +55,14 @@ class _CacheOfRow:
     def __init__(self, cache: Any, structure: Structure, run: Any) -> None:
         self.cache, self.structure, self.run = cache, structure.inserted(1), run
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        keys, values = (wrap(x.movedim(2, 0), self.structure) for x in (keys, values))
+    def update(self, keys: Tensor, values: Tensor, number: int, *args: Any, **kwargs: Any) -> Any:
+        new, layers = [wrap(x.movedim(2, 0), self.structure) for x in (keys, values)], self.cache.layers
+        if number < len(layers) and type(layers[number]) is DynamicLayer and not layers[number].is_initialized:
+            layers[number].lazy_initialization(keys, values)
+            layers[number].keys, layers[number].values = new  # as update would, without a copy
+            return new
         with self.run:
-            return self.cache.update(keys, values, *args, **kwargs)
+            return self.cache.update(*new, number, *args, **kwargs)
 
 
 def flat_forward(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
