@@ -197,7 +197,13 @@ def test_speech_is_unpadded_by_its_mask():
 @pytest.mark.filterwarnings("ignore:per_item")
 def test_images_are_unpadded_by_their_mask():
     backbone = hf.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1], out_features=["stage2"])
-    plain, model = pair("detr", "AutoModelForObjectDetection", torch.float32, backbone_config=backbone, num_queries=3)
+    options = {
+        "backbone_config": backbone,
+        "backbone": None,
+        "use_timm_backbone": False,
+        "use_pretrained_backbone": False,
+    }
+    plain, model = pair("detr", "AutoModelForObjectDetection", torch.float32, num_queries=3, **options)
     images = [torch.randn(3, 40, 24), torch.randn(3, 20, 33)]
     batch = nested.nested_tensor(images)
     boxes = model(batch.to_padded_tensor(0), (~batch.padding_mask()).long()).pred_boxes

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, EncoderDecoderCache
+from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from .. import ops
@@ -32,6 +32,11 @@ class NotKept:
 
 
 NOT_KEPT = "unpad has not kept this cache. Pass use_cache=True to the call that makes it."
+
+
+def is_cache(x: Any) -> bool:
+    """Some models have a class of their own, which is no subclass of transformers' Cache."""
+    return isinstance(x, Cache) or type(x).__name__.endswith("Cache")
 
 
 def parts_of(cache: Any) -> list[Any]:

@@ -67,7 +67,7 @@ def _served(model: Any, forward: Callable[..., Any], signature: Any, given: Argu
     # Such code may compare the items, as a contrastive loss does, so it must see the whole batch.
     is_own_head = not type(model).forward.__module__.startswith("transformers") and cache is None
     is_multimodal = any([name in given for name in TOKENS]) and any([name in given for name in SIGNALS])
-    spans_items = (is_own_head or is_multimodal) and _has_inner_model(model)
+    spans_items = is_multimodal or (is_own_head and _has_inner_model(model))
     if spans_items and is_padded and (is_multimodal or is_compiling()):
         raise Unserved("several kinds of input")
 

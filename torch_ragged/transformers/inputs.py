@@ -153,7 +153,7 @@ def _cropped(given: Arguments, real: Tensor) -> Arguments:
 
 def _check_split(name: str, value: Any, count: int) -> None:
     """per_item splits every tensor on dim 0."""
-    for x in tree_flatten(value)[0] if isinstance(value, list | tuple | dict) else [value]:
+    for x in tree_flatten(value)[0] if isinstance(value, (dict, list, tuple)) else [value]:
         is_shared = isinstance(x, Tensor) and x.dim() > 0 and x.shape[0] != count
         if is_shared or (isinstance(x, Tensor) and x is not value and name != "encoder_outputs"):
             raise Unserved(f"the argument {name}, which does not have the batch as its dim 0")

@@ -76,7 +76,7 @@ def _with_masks(call: Call) -> Arguments:
 
 
 class _OneItem:
-    """The function for per_item. Only tensors leave it, and ``form`` is what they are put back into."""
+    """The function for per_item. The outputs leave it as a list, and ``form`` is what they are put back into."""
 
     def __init__(self, call: Call, shared: Arguments, cache: Any, shares: LossShares | None) -> None:
         self.call, self.shared, self.cache, self.shares = call, shared, cache, shares
@@ -89,10 +89,10 @@ class _OneItem:
         made = [] if self.cache is None else [self._cache_for(numbers)]
         own = {**own, self.call.cache_name: made[0]} if made else own
         self.form = within(self.call.unpadded.has_holes, self.call.forward, {**self.shared, **own})
-        found = found_in(self.form, (Tensor, Cache))
-        made += [x for x in found if isinstance(x, Cache)]
+        found = found_in(self.form, object)
+        made += [x for x in found if caches.is_cache(x)]
         is_kept = not is_compiling() and made and caches.is_known(made[0])
-        return [x for x in found if isinstance(x, Tensor)], caches.contents_of(made[0]) if is_kept else None, counts
+        return [x for x in found if not caches.is_cache(x)], caches.contents_of(made[0]) if is_kept else None, counts
 
     def _cache_for(self, numbers: Any) -> Any:
         with without_modes():
@@ -112,19 +112,21 @@ def on_each_item(call: Call) -> Any:
     function, settings = _OneItem(call, shared, cache, shares), Settings(True, shares or True)
     if is_eager:
         settings.said = vars(call.model).setdefault("_said_by_unpad", set())  # so that each warning comes once
-    tensors, contents, counts = call_with(function, settings, (split, numbers), {})
+    values, contents, counts = call_with(function, settings, (split, numbers), {})
     if shares is not None and shares.needs_totals(counts):
-        tensors, contents, _ = call_with(function, settings, (split, numbers), {})
+        values, contents, _ = call_with(function, settings, (split, numbers), {})
     kept = None if contents is None else (cache or _cache_in(call)).finished(contents)
 
     def joined(name: str, of_one: Any) -> Any:
-        if isinstance(of_one, Cache) and kept is None and call.asks_for_cache:
+        if caches.is_cache(of_one) and kept is None and call.asks_for_cache:
             raise Unserved(f"a {type(of_one).__name__} that is not made of plain dynamic layers")
-        if isinstance(of_one, Cache):
+        if caches.is_cache(of_one):
             return caches.NotKept() if kept is None else kept
-        x = tensors.pop(0)
+        x = values.pop(0)
+        if not isinstance(of_one, Tensor):
+            return x
         if of_one.dim() == 0:  # a loss, or a count
             return x.mean() if x.is_floating_point() else x.sum()
         return ragged_again(name, x, call.unpadded.sides) if is_eager and function.runs > 1 else x
 
-    return with_balance_of_batch(call.model, mapped(function.form, joined, kinds=(Tensor, Cache)))
+    return with_balance_of_batch(call.model, mapped(function.form, joined, kinds=object))
