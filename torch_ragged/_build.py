@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import ninja
 import torch
@@ -73,8 +74,32 @@ def extension(name: str, folder: Path) -> Extension:
     )
 
 
+class Build(cpp_extension.BuildExtension):
+    """Precompiles torch's headers, which would otherwise take half of the time."""
+
+    def build_extension(self, ext: Any) -> None:
+        header = Path(ext.include_dirs[0], "torch_headers.h")
+        if sys.platform != "win32" and header.exists():
+            folder = Path(self.build_temp, "precompiled").absolute()
+            folder.mkdir(parents=True, exist_ok=True)
+            self.compiler.src_extensions = [*self.compiler.src_extensions, ".h"]
+            (compiled,) = self.compiler.compile(
+                [str(header)],
+                output_dir=str(folder),
+                macros=ext.define_macros,
+                include_dirs=ext.include_dirs,
+                extra_postargs=ext.extra_compile_args,
+            )
+            # The compiler looks for the compiled form beside the header.
+            for name, target in {header.name: header, f"{header.name}.gch": compiled}.items():
+                (folder / name).unlink(missing_ok=True)
+                (folder / name).symlink_to(target)
+            ext.extra_compile_args["cxx"] += ["-include", str(folder / header.name), "-Winvalid-pch"]
+        super().build_extension(ext)
+
+
 def run_setup(folder: str) -> None:
     """Runs the setuptools command that is on the command line, for the sources in ``folder``."""
     os.environ["PATH"] += os.pathsep + ninja.BIN_DIR  # the environment may not be activated
     name = "torch_ragged._C_" + re.sub(r"\W", "_", torch.__version__)
-    setup(ext_modules=[extension(name, Path(folder))], cmdclass={"build_ext": cpp_extension.BuildExtension})
+    setup(ext_modules=[extension(name, Path(folder))], cmdclass={"build_ext": Build})
