@@ -47,7 +47,45 @@ def test_prompts_that_are_ragged_or_padded_on_the_right():
     assert_same(list(model.generate(nested.nested_tensor(items), **FOUR).unbind()), expected)
     inputs = padded(items)
     new = torch.stack([x[-4:] for x in expected])
-    assert_same(model.generate(**inputs, **FOUR), torch.cat([inputs["input_ids"], new], 1))
+    ids, mask = inputs.values()
+    for actual in (
+        model.generate(**inputs, **FOUR),
+        model.generate(ids, **FOUR),
+        model.generate(ids, hf.GenerationConfig(**FOUR), attention_mask=mask, past_key_values=hf.DynamicCache()),
+    ):
+        assert_same(actual, torch.cat([ids, new], 1))
+
+
+def test_a_second_turn_on_ragged_prompts():
+    (plain, model), options = pair("llama", LM), FOUR | {"return_dict_in_generate": True, "output_logits": True}
+    first = model.generate(nested.nested_tensor(items_of()), **options)
+    prompts = torch.cat([first.sequences, nested.nested_tensor(items_of([1, 5, 2, 3]))], 1)
+    second = model.generate(prompts, past_key_values=first.past_key_values, **options)
+    each = [plain.generate(x[None], **options) for x in prompts.unbind()]
+    close(torch.stack(second.logits), torch.cat([torch.stack(x.logits) for x in each], 1))
+    assert_same(list(second.sequences.unbind()), [x.sequences[0] for x in each])
+
+
+@pytest.mark.parametrize("numbered", ["first", "second"])
+@torch.no_grad()
+def test_columns_as_positions_in_one_call_of_two(numbered):
+    (ids, mask), logits = padded(items_of(), "left").values(), []
+    first, second = (torch.arange(*span)[None] for span in [(0, 8), (8, 9)])
+    for model in pair("llama", LM):
+        cache = model(ids[:, :8], mask[:, :8], first if numbered == "first" else None).past_key_values
+        logits.append(model(ids[:, 8:], mask, second if numbered == "second" else None, cache).logits)
+    close(*logits)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_chunk_of_nothing_but_padding_takes_no_position(mode):
+    (plain, model), items, cache = pair("gpt2", LM), items_of(), None
+    ids, mask = padded(items, "left").values()
+    for end in (3, 6, 9):
+        with mode():
+            output = model(ids[:, end - 3 : end], cache, attention_mask=mask[:, :end])
+            cache = output.past_key_values
+    close(output.logits[:, -1], torch.stack([plain(x[None]).logits[0, -1] for x in items]))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gptj"])

@@ -1,6 +1,7 @@
 """unpad's forward pass, against the padded model and against each item alone."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -171,6 +172,51 @@ def test_a_head_of_ones_own_sees_the_whole_batch():
     expected = plain(**inputs, counts=True)[real]
     close(model(**inputs, counts=True)[real], expected)
     close(model(nested.nested_tensor(items), counts=True).values(), expected)
+
+
+class Similar(hf.BertModel):
+    def forward(self, input_ids, attention_mask):
+        pooled = super().forward(input_ids, attention_mask).pooler_output
+        return pooled @ pooled.T
+
+
+def test_a_forward_that_compares_items_never_runs_on_one():
+    plain, inputs = Similar(tiny("bert").config).eval(), padded(items_of())
+    close(unpad(copy.deepcopy(plain))(**inputs), plain(**inputs))
+    plain = tiny("bert", SEQUENCES)
+    plain.forward = functools.partial(lambda self, **inputs: self.bert(**inputs)[1].softmax(0), plain)
+    close(unpad(copy.deepcopy(plain))(**inputs), plain(**inputs))
+
+
+class Extras(Contrastive):
+    def forward(self, input_ids, attention_mask, labels=None, features=None, places=None):
+        states = self.bert(input_ids, attention_mask).last_hidden_state
+        if places is not None:
+            return states[torch.arange(4), places]
+        return (
+            states[..., 0] * attention_mask
+            if labels is features
+            else states[:, 0, :9] + (labels if features is None else features)
+        )
+
+
+def test_sizes_that_equal_the_number_of_tokens_by_chance():
+    plain, items = Extras(tiny("bert").config).eval(), items_of()
+    model, inputs = unpad(copy.deepcopy(plain)), padded(items)
+    for extra in {}, {"labels": torch.randn(4, 9)}, {"features": torch.randn(4, 9)}:
+        close(model(**inputs, **extra), plain(**inputs, **extra))
+    last = torch.cat([x[0][:, -1] for x in alone(plain.bert, items)])
+    close(model(**padded(items, "left"), places=torch.full((4,), 8)), last)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_rotary_embeddings_that_scale_with_the_batch(kind):
+    rope = {"rope_type": kind, "factor": 2.0, "rope_theta": 100.0}
+    if kind == "longrope":
+        rope |= {"original_max_position_embeddings": 6, "short_factor": [1.0] * 2, "long_factor": [4.0] * 2}
+    both, inputs = pair("llama", LM, max_position_embeddings=6, rope_parameters=rope), padded(items_of(), "left")
+    options = {"max_new_tokens": 3, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    close(*(m.generate(**inputs, **options).logits for m in both))
 
 
 def test_texts_and_images_are_still_compared():

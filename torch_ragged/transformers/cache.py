@@ -21,7 +21,7 @@ from ..tensor.structure import Structure
 from .columns import Side
 from .inputs import Unserved
 from .layer import RaggedLayer, stock_layer
-from .layout import InPlace, Layout, Windows, writers_of
+from .layout import InPlace, Layout, Positions, Windows, writers_of
 
 
 class NotKept:
@@ -72,14 +72,14 @@ def dense_layout(cache: Any) -> Layout:
     """For a cache that the padded model has filled, if it has met no padding."""
     first = next(filter(_is_padded, cache.layers))
     kept = torch.ones(len(first.keys), first.get_seq_length(), dtype=torch.bool, device="cpu")
-    return Layout(ragged()._offsets(kept.sum(1)), kept.sum(1), writers_of(kept), False, True)
+    return Layout(ragged()._offsets(kept.sum(1)), kept.sum(1), writers_of(kept), False, "own")
 
 
 def adopt(cache: Any, layout: Layout) -> None:
     """Makes such a cache ours."""
     for number, layer in enumerate(cache.layers):
         if _is_padded(layer):
-            cache.layers[number] = _layer(_filled(layer), layout.writers, False, True, {})
+            cache.layers[number] = _layer(_filled(layer), layout.writers, False, "own", {})
 
 
 class Filled(NamedTuple):
@@ -102,19 +102,28 @@ def contents_of(cache: Any) -> list[list[Filled]]:
     return [list(map(_filled, part.layers)) for part in parts_of(cache)]
 
 
-def _layer(filled: Filled, writers: Tensor, is_ragged_input: bool, is_as_padded: bool, known: dict[Any, Layout]) -> Any:
+def _layer(
+    filled: Filled,
+    writers: Tensor,
+    is_ragged_input: bool,
+    positions: Positions,
+    known: dict[Any, Layout],
+    spare: Any = 0,
+) -> RaggedLayer:
+    """``spare`` counts the last rows of each item that are no tokens."""
+
     def as_batch(x: Tensor) -> Batch:
         return with_ragged(Batch.of(x) if is_ragged(x) else Batch(x, Structure(Items(len(x)))), [2])
 
     keys, values = as_batch(filled.keys), as_batch(filled.values)
     length = keys.structure.count
-    key = tuple(length.tolist())
+    key = filled.window, *length.tolist()
     if key not in known:
-        held = length.on_host()
-        known[key] = Layout(ragged()._offsets(held), held, writers, is_ragged_input, is_as_padded)
-    seen = known[key].seen
-    if (known[key].held != seen).any() and (filled.window is None or (known[key].held > seen).any()):
-        raise Unserved("a cache that does not hold one key for each token")
+        rows = length.on_host()
+        known[key] = layout = Layout(ragged()._offsets(rows), rows - spare, writers, is_ragged_input, positions)
+        needed = layout.seen if filled.window is None else layout.seen.clamp_max(filled.window - 1)
+        if ((layout.held < needed) | (layout.held > layout.seen)).any():
+            raise Unserved("a cache that does not hold one key for each token")
     return RaggedLayer([keys.rows, values.rows], known[key], filled.window, filled.record_past)
 
 
@@ -129,14 +138,15 @@ def _columns(side: Side) -> Tensor:
 class CacheInCall:
     """Nothing that the caller can see changes before ``finished``, so the model may run more than once."""
 
-    def __init__(self, cache: Any, side: Side, source: Side | None, has_positions: bool) -> None:
+    def __init__(self, cache: Any, side: Side, source: Side | None, positions: Positions) -> None:
         self.cache, self.source, self.kept = cache, source, _columns(side)
         self.lengths, self.is_ragged = self.kept.sum(1), side.kept is None
         self.past = past_of(cache)
-        self.is_as_padded = has_positions or bool(self.kept[:, 0].all() and (self.past is None or self.past.kept.all()))
+        self.positions = positions
+        self.real = self.kept if side.is_empty is None else self.kept & ~side.is_empty[:, None]
         self.appends = not torch.is_grad_enabled()  # autograd must keep what it has seen
         self.appended: set[RaggedLayer] = set()
-        self.after = functools.cache(lambda layout, kept=self.kept, same=self.is_as_padded: layout.after(kept, same))
+        self.after = functools.cache(lambda layout, kept=self.kept: layout.after(kept, positions))
         for layer in parts_of(cache)[0].layers if cache is not None and self.appends else ():
             if type(layer) is RaggedLayer:
                 layer.make_room(self.lengths)
@@ -155,19 +165,19 @@ class CacheInCall:
 
     def finished(self, contents: list[list[Filled]]) -> Any:
         """The caller's cache with the new tokens, or a new one."""
-        own = writers_of(self.kept) if self.past is None else self.after(self.past).writers
-        is_as_padded = self.is_as_padded and (self.past is None or self.past.is_as_padded)
-        layers = []
-        for number, part in enumerate(contents):
-            known: dict[Any, Layout] = {}
-            layers.append(
-                [
-                    None
-                    if filled.keys is None
-                    else _layer(filled, self._writers(filled) if number else own, self.is_ragged, is_as_padded, known)
-                    for filled in part
-                ]
-            )
+        after = functools.cache(lambda layout: layout.after(self.real, self.positions))
+        own = writers_of(self.real) if self.past is None else after(self.past).writers
+        positions = self.positions if self.past is None else after(self.past).positions
+        spare = self.lengths - self.real.sum(1)
+        known: list[dict[Any, Layout]] = [{}, {}]
+
+        def ragged_layer(filled: Filled, is_cross: bool) -> RaggedLayer | None:
+            if filled.keys is None:
+                return None
+            writers, unused = (self._writers(filled), 0) if is_cross else (own, spare)
+            return _layer(filled, writers, self.is_ragged, "given" if is_cross else positions, known[is_cross], unused)
+
+        layers = [[ragged_layer(filled, number == 1) for filled in part] for number, part in enumerate(contents)]
         cache = self.cache
         if cache is None:
             cache = DynamicCache() if len(contents) == 1 else EncoderDecoderCache(DynamicCache(), DynamicCache())
@@ -175,7 +185,7 @@ class CacheInCall:
             part.layers += [stock_layer(filled.window) for filled in described[len(part.layers) :]]
             part.layers[:] = [old if layer is None else layer for old, layer in zip(part.layers, new, strict=True)]
         for layer in self.appended:
-            layer.layout = self.after(layer.layout)
+            layer.layout = after(layer.layout)
         if len(contents) == 2:
             cache.is_updated.update({number: True for number, layer in enumerate(layers[1]) if layer is not None})
         return cache

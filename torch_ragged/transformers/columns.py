@@ -27,6 +27,7 @@ class Side(NamedTuple):
     firsts: Any = None  # each item's first column, or None if the rows are packed
     kept: Any = None  # on the host: the columns that the items hold
     has_holes: bool = False
+    is_empty: Any = None  # for each row, whether its one column only stands in for a token
 
     @property
     def is_packed(self) -> bool:
@@ -52,7 +53,7 @@ def padded_side(real: Tensor, device: torch.device) -> Side:
     if is_compiling():
         _require_no_holes(kept, real)
     has_holes = not is_compiling() and not torch.equal(kept, real)
-    return Side(with_lengths(kept.sum(1), device), real.shape, kept.byte().argmax(1), kept, has_holes)
+    return Side(with_lengths(kept.sum(1), device), real.shape, kept.byte().argmax(1), kept, has_holes, ~real.any(1))
 
 
 @constructor

@@ -28,8 +28,14 @@ _PARTS = {nn.Linear, nn.LayerNorm, nn.Dropout, nn.Identity, nn.ModuleDict, nn.Pa
 _SOURCES_OF_PARTS = {*_SOURCES, "transformers.activations", "transformers.pytorch_utils", "peft.tuners.lora.layer"}
 
 
+def _scales_with_the_batch(module: nn.Module) -> bool:
+    """Such a rotary embedding sets its buffer by the batch's last position, so it must see all the tokens."""
+    kinds = str(vars(module).get("rope_type"))
+    return "dynamic" in kinds or "longrope" in kinds
+
+
 def has_shortcut(module: nn.Module) -> bool:
-    return type(module).__name__ in _LAYERS and type(module).__module__ in _SOURCES
+    return _scales_with_the_batch(module) or (type(module).__name__ in _LAYERS and type(module).__module__ in _SOURCES)
 
 
 def _is_as_shipped(layer: nn.Module) -> bool:
@@ -69,10 +75,11 @@ def flat_forward(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwarg
     if is_compiling() or not args or not isinstance(args[0], RaggedTensor):
         return forward(*args, **kwargs)
     structure, run = args[0]._structure, innermost_mode()
+    is_rotary = _scales_with_the_batch(layer)
     given = found_in((args, kwargs), (Tensor, Cache))
     with without_innermost_mode() if type(run) is Run else contextlib.nullcontext():
         tensors = [x for x in given if not (type(x) is Tensor and x.dim() == 0)]
-        if all(_fits(x, structure) for x in tensors) and _is_as_shipped(layer):
+        if all(_fits(x, structure) for x in tensors) and (is_rotary or _is_as_shipped(layer)):
             if type(run) is Run:
                 run.has_items(tensors)
 
@@ -82,6 +89,6 @@ def flat_forward(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwarg
                 return unwrap(x).transpose(0, 1) if isinstance(x, RaggedTensor) else x
 
             row_args, row_kwargs = mapped((args, kwargs), flattened, kinds=(Tensor, Cache))
-            output = forward(*row_args, **row_kwargs, ragged_row=structure)
+            output = forward(*row_args, **row_kwargs, **{} if is_rotary else {"ragged_row": structure})
             return mapped(output, lambda _, x: wrap(x.transpose(0, 1), structure))
     return forward(*args, **kwargs)

@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from .._private import is_compiling
 from ..mapping.state import CALL_ERRORS
 from ..tensor import RaggedTensor, as_nested_tensor, is_nested
+from ..tensor.errors import Refused
 from . import cache as caches
 from .attention import NAME
-from .inputs import DECODER, MAIN, SIGNALS, TOKENS, Arguments, Unpadded, Unserved, without_padding
-from .outputs import padded_outputs
+from .inputs import DECODER, MAIN, SIGNALS, TOKENS, Arguments, Unpadded, Unserved, has_stock_forward, without_padding
+from .outputs import has_unnamed_scores, may_be_about_pairs, padded_outputs
 from .running import Call, as_step, on_each_item, within
 from .state import call as state
 
@@ -55,59 +56,91 @@ def _has_inner_model(model: Any) -> bool:
 def _served(model: Any, forward: Callable[..., Any], signature: Any, given: Arguments) -> Any:
     arguments = dict(given)
     cache_name = ([name for name in CACHES if name in given] or [""])[0]
-    cache = arguments.pop(cache_name, None)
+    cache, last, chosen = arguments.pop(cache_name, None), arguments.pop("logits_to_keep", 0), None
     is_padded = not any([isinstance(x, RaggedTensor) for x in given.values()])
-    if isinstance(cache, caches.NotKept):
-        raise ValueError(caches.NOT_KEPT)
-    if is_compiling() and (cache is not None or given.get("use_cache")):
-        raise Unserved("a cache under the compiler")
-    if cache is not None and not (isinstance(cache, Cache) and caches.is_known(cache)):
-        raise Unserved(f"a {type(cache).__name__} that is not made of plain dynamic layers")
-
-    # Such code may compare the items, as a contrastive loss does, so it must see the whole batch.
-    is_own_head = not type(model).forward.__module__.startswith("transformers") and cache is None
-    is_multimodal = any([name in given for name in TOKENS]) and any([name in given for name in SIGNALS])
-    spans_items = is_multimodal or (is_own_head and _has_inner_model(model))
-    if spans_items and is_padded and (is_multimodal or is_compiling()):
+    past, is_foreign = _past_in(cache, given)
+    if _is_multimodal(given) and is_padded:
         raise Unserved("several kinds of input")
-
-    last, chosen = arguments.pop("logits_to_keep", 0), None
-    past, is_foreign = caches.past_of(cache), cache is not None and caches.holds_padded_layers(cache)
-    if is_foreign:
-        if past is not None or len(caches.parts_of(cache)) > 1:
-            raise Unserved("a cache that the padded model has filled")
-        past = caches.dense_layout(cache)
+    if is_padded and past is not None and past.positions == "columns" and "position_ids" not in given:
+        tokens = next(given[name] for name in TOKENS if name in given)
+        arguments["position_ids"] = torch.arange(tokens.shape[1], device=tokens.device)[None] + past.writers.shape[1]
     unpadded = without_padding(model, arguments, past, is_foreign)
     if not unpadded.has_padding:
         return within(False, forward, given)
+    if is_foreign:
+        caches.adopt(cache, past)
+
     is_packed = MAIN in unpadded.sides and unpadded.sides[MAIN].is_packed
     if isinstance(last, Tensor) or (last and is_padded and (is_compiling() or is_packed)):  # these name columns
         last, chosen = 0, last if isinstance(last, Tensor) else slice(-last, None)
     if last:
         unpadded.arguments["logits_to_keep"] = last
-    if is_foreign and past is not None:
-        caches.adopt(cache, past)
-
     takes_any = any([x.kind == inspect.Parameter.VAR_KEYWORD for x in signature.parameters.values()])
-    as_tuple = False
-    if not spans_items and (takes_any or "return_dict" in signature.parameters):
-        as_tuple = not given.get("return_dict", model.config.return_dict)
+    wants_names = has_stock_forward(model) and (takes_any or "return_dict" in signature.parameters)
+    if wants_names:
         unpadded.arguments["return_dict"] = True
     call = Call(model, forward, unpadded, cache_name, cache, given.get("use_cache", False))
-    output = None
-    if spans_items:
-        output = _by_shortcut(model, "whole batch", lambda: forward(**unpadded.arguments))
-        if output is None and (is_padded or is_multimodal):
-            raise Unserved("a head that cannot take RaggedTensors")
-    elif past is not None and _is_step(model, unpadded):
-        output = _by_shortcut(model, ("step", *given), functools.partial(as_step, call, given))
-    if output is None:
-        output = on_each_item(call)
+    output = _output_of(call, arguments, is_padded)
     if is_padded:
         output = padded_outputs(output, unpadded.sides, last)
     if chosen is not None:
         output["logits"] = output["logits"][:, chosen]
+    as_tuple = wants_names and not given.get("return_dict", model.config.return_dict)
     return output.to_tuple() if as_tuple and isinstance(output, ModelOutput) else output
+
+
+def _is_multimodal(given: Arguments) -> bool:
+    return any([name in given for name in TOKENS]) and any([name in given for name in SIGNALS])
+
+
+def _past_in(cache: Any, given: Arguments) -> tuple[Any, bool]:
+    """The layout of the tokens in the cache, if it has any, and whether the padded model has put them there."""
+    if isinstance(cache, caches.NotKept):
+        raise ValueError(caches.NOT_KEPT)
+    if is_compiling() and (cache is not None or given.get("use_cache")):
+        raise Unserved("a cache under the compiler")
+    if cache is None:
+        return None, False
+    if not caches.is_known(cache):
+        raise Unserved(f"a {type(cache).__name__} that is not made of plain dynamic layers")
+    if not caches.holds_padded_layers(cache):
+        return caches.past_of(cache), False
+    if caches.past_of(cache) is not None or len(caches.parts_of(cache)) > 1:
+        raise Unserved("a cache that the padded model has filled")
+    return caches.dense_layout(cache), True
+
+
+def _output_of(call: Call, dense: Arguments, is_padded: bool) -> Any:
+    """With RaggedTensors. Code that may compare the items, as a contrastive loss does, must see the whole batch."""
+    model, arguments = call.model, call.unpadded.arguments
+    may_compare = call.cache is None and not has_stock_forward(model)
+    output = None
+    if _is_multimodal(dense) or (may_compare and _has_inner_model(model)):
+        if is_padded and is_compiling():
+            raise Unserved("a head of your own")
+        output = _by_shortcut(model, "whole batch", lambda: call.forward(**arguments))
+        if (output is None and _is_multimodal(dense)) or (is_padded and (output is None or has_unnamed_scores(output))):
+            raise Unserved("a head that cannot take RaggedTensors")
+    elif caches.past_of(call.cache) is not None and _is_step(model, call.unpadded):
+        output = _by_shortcut(model, ("step", *dense), functools.partial(as_step, call, dense))
+    if output is not None:
+        return output
+    if not is_padded:
+        return on_each_item(call)
+    output = on_each_item(call) if is_compiling() else _unless_items_fail(call)
+    if may_compare and (has_unnamed_scores(output) or may_be_about_pairs(output)):
+        raise Unserved("a forward of your own that may compare the items")
+    return output
+
+
+def _unless_items_fail(call: Call) -> Any:
+    """An item that fails alone has no result of its own. The padded model either serves it, or raises its own error."""
+    try:
+        return on_each_item(call)
+    except (Refused, torch.OutOfMemoryError):
+        raise
+    except CALL_ERRORS as error:
+        raise Unserved("an item that fails alone") from error
 
 
 def _is_step(model: Any, unpadded: Unpadded) -> bool:

@@ -7,41 +7,94 @@ import torch
 from torch import Tensor
 
 from ..tensor import RaggedTensor, masked_select
+from . import cache as caches
 from .columns import span_of
 from .forward import CACHES
-from .inputs import TOKENS
+from .inputs import TOKENS, Arguments, is_per_token
 from .trainer import padded_batch
 
 
-def unpadded_generate(model: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 1 and isinstance(args[0], Tensor):
-        kwargs[model.main_input_name], args = args[0], args[1:]
-    elif isinstance(kwargs.get("inputs"), Tensor):
-        kwargs[model.main_input_name] = kwargs.pop("inputs")
-    continues = not model.config.is_encoder_decoder
-    is_ragged = any(isinstance(x, RaggedTensor) for x in kwargs.values())
-    if is_ragged:
-        kwargs = padded_batch(model, kwargs, "left" if continues else "right")
-    mask, ids = kwargs.get("attention_mask"), kwargs.get("input_ids")
-    has_cache = any(kwargs.get(name) is not None for name in CACHES)
-    if not continues or mask is None or mask.dim() != 2 or has_cache or (not is_ragged and mask[:, -1].all()):
-        return generate(*args, **kwargs)
+def _mask_of_padding_token(model: Any, arguments: Arguments, config: Any) -> Tensor | None:
+    """Without a mask, transformers takes that token for padding, unless it also ends a text."""
 
-    kept = span_of(mask != 0)
-    order = kept.byte().argsort(dim=1, stable=True)
+    def setting(name: str) -> Any:
+        own = getattr(config, name, None)
+        return arguments.get(name, getattr(model.generation_config, name) if own is None else own)
+
+    padding, end = setting("pad_token_id"), setting("eos_token_id")
+    if "input_ids" not in arguments or padding is None or (end is not None and (torch.as_tensor(end) == padding).any()):
+        return None
+    return (arguments["input_ids"] != padding).long()
+
+
+def _columns_for(prompts: RaggedTensor, cache: Any) -> Tensor:
+    """The tokens that a cache holds keep their columns. The others are padded on the left."""
+    lengths, held = prompts.lengths().cpu(), []
+    if cache is not None and cache.get_seq_length() > 0:
+        past = caches.past_of(cache)
+        held = [torch.ones(len(lengths), cache.get_seq_length(), dtype=torch.bool) if past is None else past.kept]
+        lengths = lengths - held[0].sum(1)
+    if (lengths < 1).any():
+        raise ValueError(f"generate: each prompt needs a token that is in no cache, but they have {lengths.tolist()}.")
+    return torch.cat([*held, torch.arange(int(lengths.max()), 0, -1) <= lengths[:, None]], 1).to(prompts.device)
+
+
+def _from_ragged(model: Any, arguments: Arguments, cache: Any) -> tuple[Arguments, Tensor]:
+    real = _columns_for(next(arguments[name] for name in TOKENS if name in arguments), cache)
+    dense = {"attention_mask": real.long()}
+    for name, x in arguments.items():
+        if isinstance(x, RaggedTensor):
+            filler = getattr(model.config, "pad_token_id", None) if name == "input_ids" else 0
+            dense[name] = x.values().new_full((*real.shape, *x.shape[2:]), filler or 0).index_put_((real,), x.values())
+    return arguments | dense, real
+
+
+def _padded_on_the_left(arguments: Arguments, mask: Tensor) -> Arguments:
+    order = span_of(mask != 0).byte().argsort(dim=1, stable=True)
     rows = torch.arange(len(order), device=order.device)[:, None]
-    for name in (*TOKENS, "attention_mask", "position_ids", "token_type_ids"):
-        if kwargs.get(name) is not None:
-            kwargs[name] = kwargs[name].expand(*mask.shape, *kwargs[name].shape[2:])[rows, order]
-    output = generate(*args, **kwargs)
+    return {
+        name: x.expand(*mask.shape, *x.shape[2:])[rows, order]
+        if is_per_token(name) and x.shape[1] == mask.shape[1]
+        else x
+        for name, x in (arguments | {"attention_mask": mask}).items()
+    }
+
+
+def unpadded_generate(model: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    arguments = {name: x for name, x in kwargs.items() if x is not None or not is_per_token(name)}
+    first = args[0] if args else arguments.pop("inputs", None)
+    if isinstance(first, Tensor):
+        arguments[model.main_input_name] = first
+    elif first is not None:
+        return generate(*args, **kwargs)
+    others = (None, *args[1:]) if args[1:] else ()
+    is_ragged = any(isinstance(x, RaggedTensor) for x in arguments.values())
+    if model.config.is_encoder_decoder:
+        return generate(*others, **padded_batch(model, arguments)) if is_ragged else generate(*args, **kwargs)
+
+    cache = next((arguments[name] for name in CACHES if arguments.get(name) is not None), None)
+    if is_ragged:
+        arguments, real = _from_ragged(model, arguments, cache)
+    ids, mask = arguments.get("input_ids"), arguments.get("attention_mask")
+    if not is_ragged:
+        config = args[1] if args[1:] else arguments.get("generation_config")
+        mask = _mask_of_padding_token(model, arguments, config) if mask is None else mask
+        if mask is None or mask.dim() != 2 or mask[:, -1].all():
+            return generate(*args, **kwargs)
+        if cache is not None and cache.get_seq_length() > 0:
+            raise ValueError("generate: with a cache that holds tokens, the new ones must be padded on the left.")
+        arguments = _padded_on_the_left(arguments, mask)
+    output = generate(*others, **arguments)
     if ids is None:
         return output
+
     sequences = output if isinstance(output, Tensor) else output["sequences"]
     repeats, new = len(sequences) // len(ids), sequences[:, ids.shape[1] :]
     sequences = torch.cat([ids.repeat_interleave(repeats, 0).to(new), new], 1)
     if is_ragged:
-        real = torch.cat([kept.repeat_interleave(repeats, 0), torch.ones_like(new, dtype=torch.bool)], 1)
-        sequences = masked_select(sequences, real)
+        sequences = masked_select(
+            sequences, torch.cat([real.repeat_interleave(repeats, 0), new.new_ones(new.shape) > 0], 1)
+        )
     if isinstance(output, Tensor):
         return sequences
     output["sequences"] = sequences

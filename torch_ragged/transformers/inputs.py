@@ -10,12 +10,13 @@ from ..tensor import RaggedTensor, masked_select, nested_tensor_from_padded
 from ..tensor.number import sent_to
 from .columns import Side, packed_side, padded_side, taken
 from .containers import mapped
+from .layout import Positions
 
 Arguments = dict[str, Any]
 
 IGNORED = -100
 TOKENS = ("input_ids", "inputs_embeds")
-SIGNALS = ("input_values", "input_features", "pixel_values", "pixel_values_videos")
+SIGNALS = ("input_values", "input_features", "pixel_values", "pixel_values_videos", "visual_feats", "visual_embeds")
 MAIN, DECODER, ENCODER = "", "decoder_", "encoder_"  # the prefixes of their arguments
 _SEQUENCES = {
     MAIN: (*TOKENS, "input_values", "input_features", "encoder_outputs"),
@@ -24,6 +25,21 @@ _SEQUENCES = {
 }
 _LABELS = ("labels", "shift_labels")
 _COLUMN_NUMBERS = ("start_positions", "end_positions", "mc_token_ids")
+# A shape cannot tell what has something for each token, since another size may equal theirs by chance.
+_PER_TOKEN = {
+    *(
+        *TOKENS,
+        *_LABELS,
+        "input_values",
+        "input_features",
+        "hidden_states",
+        "outputs",
+        "attention_mask",
+        "position_ids",
+    ),
+    *("token_type_ids", "mm_token_type_ids", "task_type_ids", "global_attention_mask", "bbox", "langs"),
+}
+_PER_ITEM = {*_COLUMN_NUMBERS, "pixel_values", "pixel_mask", "next_sentence_label", "sentence_order_label", "mc_labels"}
 # These say again where the items or the new tokens are.
 _REDUNDANT = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "cache_position")
 
@@ -37,6 +53,12 @@ class Unpadded(NamedTuple):
     sides: dict[str, Side]
     has_padding: bool
     has_holes: bool
+    positions: Positions = "own"
+
+
+def has_stock_forward(model: Any) -> bool:
+    """Whether it is transformers' own code, which never compares one item with another."""
+    return type(model).forward.__module__.startswith("transformers.") and not getattr(model, "_had_own_forward", False)
 
 
 def sequences_in(model: Any, given: Arguments) -> dict[str, Tensor]:
@@ -60,6 +82,10 @@ def side_of(model: Any, name: str) -> str | None:
     return ENCODER if name.startswith(ENCODER) and name != "encoder_outputs" else MAIN
 
 
+def is_per_token(name: str) -> bool:
+    return name.removeprefix(DECODER).removeprefix(ENCODER) in _PER_TOKEN
+
+
 def _on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """With one wait for the GPU."""
     if is_compiling() or all([x.is_cpu for x in tensors.values()]):
@@ -80,8 +106,8 @@ def _of_targets(model: Any, labels: Tensor, ids: Tensor | None) -> Tensor:
     return (wanted.flip(1).cumsum(1).flip(1) > 0) | (torch.arange(labels.shape[1], device=labels.device) == 0)
 
 
-def _masks(model: Any, given: Arguments, sequences: dict[str, Tensor]) -> dict[str, Tensor]:
-    """All that must be read to find the items, as bool tensors."""
+def _masks(model: Any, given: Arguments, sequences: dict[str, Tensor], columns: int) -> dict[str, Tensor]:
+    """All that must be read to find the items, as bool tensors. A cache holds the first ``columns``."""
     masks = {}
     for side in sequences:
         mask = given.get(f"{side}attention_mask")
@@ -97,7 +123,10 @@ def _masks(model: Any, given: Arguments, sequences: dict[str, Tensor]) -> dict[s
     if has_targets and DECODER in sequences and DECODER not in masks:
         masks[DECODER] = _of_targets(model, given["labels"], given.get("decoder_input_ids"))
     positions = given.get("position_ids")
-    if MAIN in sequences and MAIN not in masks and positions is not None and positions.dim() == 2:
+    if MAIN not in sequences or positions is None or positions.dim() != 2:
+        return masks
+    masks["counts columns"] = (positions == torch.arange(positions.shape[1], device=positions.device) + columns).all()
+    if MAIN not in masks:
         steps = positions.diff(prepend=positions[:, :1] - 2).expand(sequences[MAIN].shape[0], -1)
         masks["begins"], masks["restarts"] = steps != 1, (steps <= 0).any()
     return masks
@@ -161,6 +190,20 @@ def _check_split(name: str, value: Any, count: int) -> None:
         raise Unserved(f"{name} of {value.dim()} dims")
 
 
+def _check_known(model: Any, name: str, value: Any, sides: dict[str, Side]) -> None:
+    """An argument that we do not know may follow the columns of the padded form, or name some of them."""
+    if not isinstance(value, Tensor) or value.dim() == 0 or name in _PER_ITEM:
+        return
+    side = sides.get(MAIN)
+    if name in _LABELS and side is not None and not has_stock_forward(model) and _follows(value, side):
+        if value.is_floating_point() or value.shape[1] == getattr(model.config, "num_labels", None):
+            raise Unserved("labels that may be for tokens or for classes")
+    elif not is_per_token(name):
+        has_moved = side is not None and side.firsts is not None and (is_compiling() or bool(side.firsts.any()))
+        if value.dim() > 1 or has_moved:
+            raise Unserved(f"the argument {name}")
+
+
 def without_padding(model: Any, given: Arguments, past: Any, is_foreign: bool) -> Unpadded:
     """``past`` is None, or the layout of a cache that holds tokens. A foreign one was filled by the padded model."""
     sequences = sequences_in(model, given)
@@ -170,7 +213,7 @@ def without_padding(model: Any, given: Arguments, past: Any, is_foreign: bool) -
         and sequences[MAIN].shape[:2] != given["attention_mask"].shape
     ):
         del sequences[MAIN]  # time is its last dim, as in Whisper, whose encoder takes one length only
-    masks = _on_host(_masks(model, given, sequences))
+    masks = _on_host(_masks(model, given, sequences, 0 if past is None else past.writers.shape[1]))
     cached = DECODER if DECODER in sequences else MAIN
     found = {name: _side(name, x, masks, past if name == cached else None) for name, x in sequences.items()}
     sides = {name: side for name, side in found.items() if side is not None}
@@ -181,15 +224,21 @@ def without_padding(model: Any, given: Arguments, past: Any, is_foreign: bool) -
     is_ragged = any([isinstance(x, RaggedTensor) for x in given.values()])
     is_packed = MAIN in sides and sides[MAIN].is_packed
     has_padding = is_ragged or is_packed or (is_compiling() and bool(masks))
-    has_padding = has_padding or any(
-        [not bool(x.all()) for name, x in masks.items() if name not in ("begins", "restarts")]
-    )
+    has_padding = has_padding or any([not bool(masks[name].all()) for name in (*sequences, "pixels") if name in masks])
     if is_foreign and sides[cached].has_holes:
         raise Unserved("a cache that the padded model has filled")
     if not tensors or not (has_padding or (past is not None and not is_foreign)):
         return Unpadded(given, sides, False, False)
 
+    positions: Positions = "given" if f"{cached}position_ids" in given else "own"
+    if not is_compiling() and masks.get("counts columns", False):
+        positions = "columns"
+        if past is not None and past.positions == "own":  # the padded model would go on from its own count
+            positions = "own"
+            del arguments["position_ids"]
     for name, value in list(arguments.items()):
+        if not is_ragged:
+            _check_known(model, name, value, sides)
         side = sides.get(side_of(model, name))  # type: ignore[arg-type]
         if side is not None:
             arguments[name] = _argument(name, value, side, given.get(f"{side_of(model, name)}attention_mask"))
@@ -202,7 +251,7 @@ def without_padding(model: Any, given: Arguments, past: Any, is_foreign: bool) -
     count = next(iter(sides.values())).items.shape[0] if sides else tensors[0].shape[0]
     for name, value in arguments.items():
         _check_split(name, value, count)
-    return Unpadded(arguments, sides, True, any([side.has_holes for side in sides.values()]))
+    return Unpadded(arguments, sides, True, any([side.has_holes for side in sides.values()]), positions)
 
 
 def _argument(name: str, value: Any, side: Side, mask: Tensor | None) -> Any:
@@ -213,7 +262,7 @@ def _argument(name: str, value: Any, side: Side, mask: Tensor | None) -> Any:
     if name in _COLUMN_NUMBERS and side.firsts is not None:
         moved = value - sent_to(side.firsts, value.device).view(-1, *[1] * (value.dim() - 1))
         return moved.masked_fill((moved < 0) & (value >= 0), side.shape[1])  # past its end, an item ignores it
-    if not _follows(value, side):
+    if not is_per_token(name) or not _follows(value, side):
         return value
     if name in _LABELS and side.has_holes and mask is not None and not value.is_floating_point() and value.dim() == 2:
         value = value.masked_fill(mask[:, -value.shape[1] :] == 0, IGNORED)

@@ -90,7 +90,7 @@ class RaggedLayer(DynamicLayer):
 
     def _plan(self, index: Tensor) -> tuple[Layout, Any]:
         old = self.layout
-        return Layout(old.starts, old.held, old.writers[index], old.is_ragged, old.is_as_padded), old.moves(index)
+        return Layout(old.starts, old.held, old.writers[index], old.is_ragged, old.positions), old.moves(index)
 
     def batch_select_indices(self, indices: Any) -> None:
         self.reorder_cache(torch.as_tensor(indices))
@@ -112,7 +112,7 @@ class RaggedLayer(DynamicLayer):
         return [x[:, first:].transpose(1, 2) for x in padded]
 
     def _become_padded(self) -> None:
-        if self.layout.is_ragged or not self.layout.is_as_padded:
+        if not self.layout.is_as_padded:
             raise NotImplementedError(
                 "This cache holds each item's tokens at positions of their own, so only calls that unpad serves can "
                 "extend it. To use it elsewhere, fill it from padded input with explicit position_ids."
@@ -127,7 +127,7 @@ class RaggedLayer(DynamicLayer):
         """Whoever reads ``keys`` or ``values`` may write to them, so they become real where they can."""
         if name not in ("keys", "values"):
             raise AttributeError(name)
-        if self.layout.is_ragged or not self.layout.is_as_padded:
+        if self.layout.is_ragged or (self.layout.positions == "own" and not self.layout.kept.all()):
             return self._copies()[name == "values"]
         self._become_padded()
         return getattr(self, name)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from ..tensor.number import sent_to
 
 _LEAST_ROOM = 32
 PADDING = -1
+# How the tokens got their positions: each item counted its own, or the caller passed the columns' numbers, or others.
+Positions = Literal["own", "columns", "given"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,7 +29,7 @@ class Layout:
     # For each column of the padded form, the item that computed it, or PADDING. Beams share their first writers.
     writers: Tensor
     is_ragged: bool  # whether the caller passes RaggedTensors
-    is_as_padded: bool  # whether the padded model would have given each token the same position
+    positions: Positions
     _last: list[Any] = dataclasses.field(default_factory=list, init=False)
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
@@ -44,14 +46,19 @@ class Layout:
     def seen(self) -> Tensor:
         return self.kept.sum(1)
 
+    @property
+    def is_as_padded(self) -> bool:
+        """Whether the padded model would have given each token the same position."""
+        return not self.is_ragged and (self.positions != "own" or bool((self.kept[:, :-1] >= self.kept[:, 1:]).all()))
+
     def is_masked(self, mask: Tensor) -> bool:
         """Whether a mask of the earlier columns hides a token that is held."""
         if len(mask) == len(self.held) and torch.equal(mask.sum(1), self.seen):
             return False
-        if mask.shape != self.writers.shape or (self.is_ragged and not mask.all()):
+        if mask.shape != self.writers.shape or (not mask.all() and (self.is_ragged or (mask & ~self.kept).any())):
             raise ValueError(
-                f"unpad: the attention_mask has {tuple(mask.shape)} places for the tokens in the cache, which do not "
-                f"fit its {tuple(self.writers.shape)}. The mask must cover the cache and the new tokens."
+                f"unpad: the attention_mask has {mask.sum(1).tolist()} real tokens before the new ones, but the cache "
+                f"has {self.seen.tolist()}. The mask must cover the cache, as it was filled, and the new tokens."
             )
         return bool((self.kept & ~mask).any())
 
@@ -68,11 +75,11 @@ class Layout:
         room = max(_LEAST_ROOM, int(held.sum()) // len(held) // 2)
         return dataclasses.replace(self, starts=ragged()._offsets(held + lengths + room), held=held)
 
-    def after(self, kept: Tensor, is_as_padded: bool) -> "Layout":
+    def after(self, kept: Tensor, positions: Positions) -> "Layout":
         """With the new columns that ``kept`` has."""
         writers = torch.cat([self.writers, writers_of(kept)], 1)
-        is_as_padded = is_as_padded and self.is_as_padded
-        return dataclasses.replace(self, held=self.held + kept.sum(1), writers=writers, is_as_padded=is_as_padded)
+        positions = self.positions if self.positions == "own" and not self.is_as_padded else positions
+        return dataclasses.replace(self, held=self.held + kept.sum(1), writers=writers, positions=positions)
 
     def cropped(self, columns: int) -> "Layout":
         gone = self.kept[:, columns:].sum(1)

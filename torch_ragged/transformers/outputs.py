@@ -11,7 +11,7 @@ from ..tensor.batch import Batch
 from ..tensor.number import Items
 from ..tensor.structure import Structure
 from .columns import Side, put_back
-from .containers import mapped
+from .containers import found_in, mapped
 from .inputs import DECODER, ENCODER, MAIN
 
 
@@ -48,7 +48,7 @@ def padded_outputs(output: Any, sides: dict[str, Side], last: int) -> Any:
             width = min(last, own.shape[1])
             ends = own.firsts + own.items._structure.count.on_host() - (own.shape[1] - width)
             places = [(x, ends - x._structure.count.on_host(), width)]
-        result = put_back(x, places, x.dim() == 2 and x.is_floating_point())
+        result = put_back(x, places, x.dim() == 2 and x.is_floating_point() and name.endswith("logits"))
         return result.flatten(0, 1) if name == "router_logits" else result
 
     return mapped(output, padded)
@@ -58,17 +58,33 @@ def _place(side: Side | None) -> Any:
     return None if side is None or side.firsts is None else (side.items, side.firsts, side.shape[1])
 
 
+def has_unnamed_scores(output: Any) -> bool:
+    """Whether there is a ``(B, T)`` output of which it is unknown whether its padding must be lowest, or 0."""
+
+    def is_unnamed(name: str, x: Tensor) -> bool:
+        return isinstance(x, RaggedTensor) and x.dim() == 2 and x.is_floating_point() and not name.endswith("logits")
+
+    return any(found_in(mapped(output, is_unnamed), bool))
+
+
+def may_be_about_pairs(output: Any) -> bool:
+    """In a batch of one, all that comparing the items can give is a loss, or one number."""
+    dense = [x for x in found_in(output, Tensor) if not isinstance(x, RaggedTensor)]
+    return any([x.shape[1:].numel() == 1 for x in dense])
+
+
 def with_balance_of_batch(model: Any, output: Any) -> Any:
     """The auxiliary loss of a mixture of experts is about the whole batch, so no mean of the items' own gives it."""
     if not isinstance(output, dict) or not isinstance(output.get("aux_loss"), Tensor):
         return output
     balance = getattr(sys.modules[type(model).forward.__module__], "load_balancing_loss_func", None)
     logits = output.get("router_logits")
-    if balance is None or not hasattr(model, "router_aux_loss_coef") or not isinstance(logits, tuple):
+    weight = getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
+    if balance is None or weight is None or not isinstance(logits, tuple):
         return output
     rows = tuple([x.values() if isinstance(x, RaggedTensor) else torch.flatten(x, 0, -2) for x in logits])
     of_batch = balance(rows, rows[0].shape[-1], model.num_experts_per_tok)
     if "loss" in output:
-        output["loss"] = output["loss"] + model.router_aux_loss_coef * (of_batch - output["aux_loss"])
+        output["loss"] = output["loss"] + weight * (of_batch - output["aux_loss"])
     output["aux_loss"] = of_batch
     return output

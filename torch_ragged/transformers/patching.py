@@ -54,7 +54,7 @@ def restore(model: Model) -> Model:
                 f"restore: another library has wrapped the forward of this {type(module).__name__} since unpad. Undo "
                 "that first, as with accelerator.unwrap_model(model, keep_fp32_wrapper=False)."
             )
-        for name in (REPLICATE, "_failed_shortcuts", "_said_by_unpad"):
+        for name in (REPLICATE, "_had_own_forward", "_failed_shortcuts", "_said_by_unpad"):
             vars(module).pop(name, None)
         before = vars(module).pop("_attention_before_unpad", "sdpa")
         if module.config._attn_implementation == NAME:
@@ -80,7 +80,8 @@ def _replace_methods(module: Any) -> None:
     if has_shortcut(module):
         module.forward = partial(flat_forward, module, _method(module, "forward"))
         return
-    signature = inspect.signature(module.forward)
+    signature, function = inspect.signature(module.forward), inspect.unwrap(module.forward)
+    module._had_own_forward = not getattr(function, "__module__", "").startswith("transformers.")
     module.forward = partial(unpadded_forward, module, _method(module, "forward"), signature)
     module.forward.__signature__ = signature
     if module.can_generate():

@@ -41,12 +41,12 @@ def within(has_holes: bool, forward: Callable[..., Any], arguments: Arguments) -
 
 
 def _cache_in(call: Call) -> caches.CacheInCall:
-    sides, arguments = call.unpadded.sides, call.unpadded.arguments
+    sides = call.unpadded.sides
     own = DECODER if DECODER in sides else MAIN
     if own not in sides:
         raise Unserved("a cache without tokens")
     source = sides.get(ENCODER if own == MAIN else MAIN)
-    return caches.CacheInCall(call.cache, sides[own], source, f"{own}position_ids" in arguments)
+    return caches.CacheInCall(call.cache, sides[own], source, call.unpadded.positions)
 
 
 def as_step(call: Call, given: Arguments) -> Any:

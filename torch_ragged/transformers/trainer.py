@@ -5,7 +5,6 @@ from typing import Any
 
 import transformers
 
-from ..ops._common import Side
 from ..tensor import RaggedTensor
 from .forward import is_unpadded
 from .inputs import IGNORED, Arguments
@@ -17,15 +16,15 @@ _MASKS = {
 }
 
 
-def padded_batch(model: Any, batch: Arguments, side: Side = "right") -> Arguments:
+def padded_batch(model: Any, batch: Arguments) -> Arguments:
     """With the masks by which unpad finds the items again."""
     fillers = {"input_ids": getattr(model.config, "pad_token_id", None), "labels": IGNORED, "shift_labels": IGNORED}
     result = dict(batch)
     for name, x in batch.items():
         if isinstance(x, RaggedTensor):
-            result[name] = x.to_padded_tensor(fillers.get(name) or 0, side=side)
+            result[name] = x.to_padded_tensor(fillers.get(name) or 0)
             if name in _MASKS and batch.get(_MASKS[name]) is None:
-                result[_MASKS[name]] = (~x.padding_mask(side)).long()
+                result[_MASKS[name]] = (~x.padding_mask()).long()
     return result
 
 
