@@ -144,6 +144,14 @@ def test_a_cache_is_cropped_picked_read_and_handed_to_the_padded_model():
     cache = model(ids, mask).past_key_values  # the padded model would count the padding among the positions
     with pytest.raises(NotImplementedError, match="explicit position_ids"):
         plain(ids[:, :1], past_key_values=cache)
+    assert cache.layers[0].keys.shape == (4, 2, 9, 4)
+    with pytest.raises(NotImplementedError, match="explicit position_ids"):
+        hf.DynamicCache().update(cache.layers[0].keys, cache.layers[0].values, 0)
+    inputs = padded(items_of())
+    ours, theirs = (m(**inputs).past_key_values.layers[1].keys for m in (model, plain))
+    close(ours, theirs * inputs["attention_mask"][:, None, :, None])
+    with pytest.raises(RuntimeError, match="cannot be changed in place"):
+        ours[:, :, 0] = 0
 
 
 @torch.no_grad()

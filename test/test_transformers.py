@@ -268,6 +268,11 @@ def test_a_packed_row(family):
     close(output.loss.double(), nn.functional.cross_entropy(logits[0], inputs["labels"][0]))
 
 
+def test_a_repeated_position_does_not_pack_a_row():
+    inputs = {"input_ids": items_of()[0][None], "position_ids": torch.tensor([[0, 1, 2, 2, 3]])}
+    close(*(m(**inputs).logits for m in pair("llama", LM)))
+
+
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("last", [1, 5, 20, torch.tensor([0, 8])], ids=str)
 def test_logits_to_keep(side, last):

@@ -128,7 +128,10 @@ def _masks(model: Any, given: Arguments, sequences: dict[str, Tensor], columns: 
     masks["counts columns"] = (positions == torch.arange(positions.shape[1], device=positions.device) + columns).all()
     if MAIN not in masks:
         steps = positions.diff(prepend=positions[:, :1] - 2).expand(sequences[MAIN].shape[0], -1)
-        masks["begins"], masks["restarts"] = steps != 1, (steps <= 0).any()
+        masks["begins"], masks["restarts"] = (
+            steps != 1,
+            ((steps < 0) | ((steps == 0) & (positions == positions.min()))).any(),
+        )
     return masks
 
 

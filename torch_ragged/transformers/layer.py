@@ -9,9 +9,22 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from .. import ops
 from ..tensor import nested_tensor_from_jagged
+from ..tensor.aliasing import ReadOnly, dense_view
 from ..tensor.length import Length
 from ..tensor.number import Items, sent_to
 from .layout import Layout, Windows
+
+_OWN_POSITIONS = (
+    "This cache holds each item's tokens at positions of their own, so only calls that unpad serves can use it. To use "
+    "it elsewhere, fill it from padded input with explicit position_ids."
+)
+
+
+class _Unreadable(ReadOnly):
+    """A cache that was rebuilt from such keys would look like the padded model's, and have other positions."""
+
+    def refresh(self) -> None:
+        raise NotImplementedError(_OWN_POSITIONS)
 
 
 def stock_layer(window: int | None, contents: Sequence[Tensor] = (), seen: Any = 0) -> Any:
@@ -113,10 +126,7 @@ class RaggedLayer(DynamicLayer):
 
     def _become_padded(self) -> None:
         if not self.layout.is_as_padded:
-            raise NotImplementedError(
-                "This cache holds each item's tokens at positions of their own, so only calls that unpad serves can "
-                "extend it. To use it elsewhere, fill it from padded input with explicit position_ids."
-            )
+            raise NotImplementedError(_OWN_POSITIONS)
         self._become(stock_layer(self.sliding_window, self._copies(), self.get_seq_length()))
 
     def _become(self, layer: Any) -> None:
@@ -127,10 +137,16 @@ class RaggedLayer(DynamicLayer):
         """Whoever reads ``keys`` or ``values`` may write to them, so they become real where they can."""
         if name not in ("keys", "values"):
             raise AttributeError(name)
-        if self.layout.is_ragged or (self.layout.positions == "own" and not self.layout.kept.all()):
-            return self._copies()[name == "values"]
-        self._become_padded()
-        return getattr(self, name)
+        layout = self.layout
+        if not layout.is_ragged and (layout.positions != "own" or layout.kept.all()):
+            self._become_padded()
+            return getattr(self, name)
+        copy: Any = self._copies()[name == "values"]
+        source = (ReadOnly if layout.is_ragged or layout.is_as_padded else _Unreadable)("it is a copy out of a cache")
+        if not layout.is_ragged:
+            return dense_view(copy, source)
+        copy._source = source
+        return copy
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("keys", "values"):
