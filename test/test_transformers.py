@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import inspect
+import math
 import pickle
 
 import pytest
@@ -325,6 +327,30 @@ def test_copies_checkpointing_and_tuples(tmp_path):
         )
     model.save_pretrained(tmp_path)
     close(hf.AutoModelForCausalLM.from_pretrained(tmp_path)(ids, real).logits[real > 0], expected.logits[real > 0])
+
+
+@pytest.mark.parametrize(("family", "kind"), [("bert", SEQUENCES), ("llama", LM), ("modernbert", "AutoModel")])
+def test_nothing_but_the_mask_is_read_from_the_device(family, kind):
+    """Meta tensors have no values, so any other read would raise."""
+    plain, model = pair(family, kind, torch.float32)
+    ids, mask = padded(items_of(), "left").values()
+    labels = {LM: {"labels": ids.to("meta")}, SEQUENCES: {"labels": ids[:, 0].to("meta")}}.get(kind, {})
+    with torch.profiler.profile(record_shapes=True) as profile:
+        output = model.to("meta")(ids.to("meta"), mask, **labels)[len(labels)]
+    assert output.is_meta and output.shape == plain(ids, mask)[0].shape
+    assert max(math.prod(x.input_shapes[0][:-1]) for x in profile.events() if x.name == "aten::linear") == mask.sum()
+
+
+def test_a_model_that_was_pickled_by_version_0_2_runs():
+    """Its forward was this partial, which names a function of the package by this path."""
+    plain, inputs = tiny("bert"), padded(items_of())
+    model = copy.deepcopy(plain)
+    forward = functools.partial(type(model).forward, model)
+    model.forward = functools.partial(nested.transformers._forward, model, forward, inspect.signature(model.forward))
+    model._replicate_for_data_parallel = functools.partial(nested.transformers._replica, model)
+    model.set_attn_implementation("torch_ragged")
+    close(model(**inputs)[0], plain(**inputs)[0] * inputs["attention_mask"][..., None])
+    close(restore(model)(**inputs)[0], plain(**inputs)[0])
 
 
 def test_restore_gives_the_model_back():

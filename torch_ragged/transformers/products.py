@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_FEW_ROWS = range(8, 65)
+_FEW_ROWS = range(4, 65)
 _LEAST_WIDTH = 256  # on narrower models, the mode costs more than it gains
 
 
