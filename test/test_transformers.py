@@ -168,6 +168,8 @@ class Contrastive(hf.BertPreTrainedModel):
 def test_a_head_of_ones_own_sees_the_whole_batch():
     plain, items = Contrastive(tiny("bert").config).double().eval(), items_of()
     model, inputs = unpad(copy.deepcopy(plain)), padded(items)
+    with pytest.raises(IndexError):  # which must not change how later calls run
+        model(inputs["input_ids"] + 100, inputs["attention_mask"])
     loss, means = model(**inputs)
     close((loss, means), (plain(**inputs)[0], torch.cat([x[0].mean(1) for x in alone(plain.bert, items)])))
     real = inputs["attention_mask"].bool()

@@ -42,11 +42,16 @@ def unpadded_forward(model: Any, forward: Callable[..., Any], signature: Any, /,
         if x is not None
     }
     try:
-        return _served(model, forward, signature, given)
-    except Unserved as reason:
-        if any([isinstance(x, RaggedTensor) for x in given.values()]):
-            raise NotImplementedError(f"unpad needs padded input for a call with {reason.args[0]}.") from None
-    return forward(*args, **kwargs)  # an inner model may still serve its part
+        try:
+            return _served(model, forward, signature, given)
+        except Unserved as reason:
+            if any([isinstance(x, RaggedTensor) for x in given.values()]):
+                raise NotImplementedError(f"unpad needs padded input for a call with {reason.args[0]}.") from None
+        return forward(*args, **kwargs)  # an inner model may still serve its part
+    except Exception:
+        if not is_compiling():
+            vars(model).pop("_failed_shortcuts", None)  # the call was at fault, and not the model's code
+        raise
 
 
 def _has_inner_model(model: Any) -> bool:
@@ -118,7 +123,7 @@ def _output_of(call: Call, dense: Arguments, is_padded: bool) -> Any:
     if _is_multimodal(dense) or (may_compare and _has_inner_model(model)):
         if is_padded and is_compiling():
             raise Unserved("a head of your own")
-        output = _by_shortcut(model, "whole batch", lambda: call.forward(**arguments))
+        output = _by_shortcut(model, ("whole batch", model.training, *dense), lambda: call.forward(**arguments))
         if (output is None and _is_multimodal(dense)) or (is_padded and (output is None or has_unnamed_scores(output))):
             raise Unserved("a head that cannot take RaggedTensors")
     elif caches.past_of(call.cache) is not None and _is_step(model, call.unpadded):
