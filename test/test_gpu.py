@@ -130,6 +130,22 @@ def test_unpad_and_per_item_match_each_item(family, dtype):
         assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.parametrize(("family", "kind"), [("llama", "CausalLM"), ("mistral", "CausalLM"), ("t5", "Seq2SeqLM")])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+def test_generation_matches_the_padded_model(family, kind, dtype):
+    from hugging_face import items_of, padded, pair
+
+    sizes = {"d_kv": 8} if family == "t5" else {"head_dim": 8, "hidden_size": 32}
+    inputs = {name: x.cuda() for name, x in padded(items_of(), "right" if family == "t5" else "left").items()}
+    # One token is allowed, so that rounding cannot send the two models different ways.
+    options = {"max_new_tokens": 40, "prefix_allowed_tokens_fn": lambda *_: [5], "output_logits": True}
+    logits = [
+        torch.stack(model.cuda().generate(**inputs, **options, return_dict_in_generate=True).logits)
+        for model in pair(family, f"AutoModelFor{kind}", dtype, **sizes)
+    ]
+    assert (logits[0] - logits[1]).norm() < (0.05 if dtype == torch.bfloat16 else 1e-4) * logits[0].norm()
+
+
 def test_pinned_loading():
     items = [torch.randn(n, 3) for n in LENGTHS]
     (batch,) = DataLoader(items, len(items), collate_fn=collate, num_workers=1, pin_memory=True)

@@ -86,6 +86,13 @@ def test_gather_and_select(device, batch, whole_rows):
     assert_same(ops.select(values, offsets, offsets.diff() // 2), torch.stack([x[len(x) // 2] for x in items]))
 
 
+@pytest.mark.parametrize("index_shape", [(3,), (3, 0)])
+def test_gather_of_rows_without_elements(device, index_shape):
+    values, index = leaf(5, 0, device=device), torch.zeros(index_shape, dtype=torch.int64, device=device)
+    result = ops.gather(values, offsets_of([2, 3], device), index, offsets_of([1, 2], device))
+    assert_same((result, *torch.autograd.grad(result.sum(), values)), (values[:3], values))
+
+
 @given(batch=batches(lengths=nonempty), pads=st.sampled_from([(0, 0), (2, 3), (-1, 2), (3, -1), (-1, 0)]))
 def test_pad_items(device, batch, pads):
     values, offsets, items = batch(device)

@@ -11,12 +11,13 @@ import torch_ragged as nested
 from torch_ragged import ops
 
 
-def check(function, items, *parameters, tolerance=1e-8):
+def check(function, items, *parameters, tolerance=1e-8, reference=None):
     """Directly and under per_item. An example that torch refuses is skipped."""
     try:
-        expected = each_alone(function, items)
+        expected = each_alone(reference or function, items)
     except (RuntimeError, ValueError):
         assume(False)
+    assume(all(x.numel() for x in expected))  # a transposed convolution that leaves nothing, which only a GPU takes
     batch = nested.as_nested_tensor(items, jagged_dim=tuple(range(2, items[0].dim() + 1)))
     for call in (function, nested.per_item(function, loop=False)):
         assert_same_training(call(batch).unbind(), expected, [*items, *parameters], tolerance)
@@ -80,8 +81,14 @@ def test_interpolation(real_device, data, mode):
     options = data.draw(sizes | st.fixed_dictionaries({"scale_factor": st.sampled_from([0.5, 0.7, 2, 1.6])}))
     if "linear" in mode or mode == "bicubic":
         options |= {"align_corners": data.draw(st.booleans()), "antialias": rank == 2 and data.draw(st.booleans())}
+
+    def resize(x):
+        return F.interpolate(x, mode=mode, **options)
+
+    # On a GPU, torch's gradient of nearest-exact may go to another place than its forward pass has read.
+    reference = (lambda x: resize(x.cpu()).to(x.device)) if mode == "nearest-exact" else None
     try:
-        check(lambda x: F.interpolate(x, mode=mode, **options), items(real_device), tolerance=1e-6)
+        check(resize, items(real_device), tolerance=1e-6, reference=reference)
     except RuntimeError as error:
         assert "torch's own kernel" in str(error)
         assume(False)

@@ -99,6 +99,7 @@ def _send(name: str, batch: RaggedTensor, counts: list[int] | None, group: Any) 
     if counts is None:
         rows, lengths = ops.cat([rows] * ranks), lengths.repeat(ranks)
     items, received = ([getattr(header, field)[rank] for header in headers] for field in ("items", "rows"))
-    lengths = _Exchange.apply(lengths, list(own.items), items, group)
-    rows = _Exchange.apply(rows, list(own.rows), received, group)
+    if any(any(header.items) for header in headers):  # or no rank may know a device that the group serves
+        lengths = _Exchange.apply(lengths, list(own.items), items, group)
+        rows = _Exchange.apply(rows, list(own.rows), received, group)
     return nested_tensor_from_jagged(rows.movedim(0, dim - 1), lengths=lengths, jagged_dim=dim), items

@@ -134,10 +134,9 @@ Tensor take_blocks_with_history(const Tensor& values, const Tensor& starts, cons
   Tensor output = Operator<take_blocks>::below_autograd(values, starts, sizes, strides, total);
   if (!needs_history(values)) return output;
   record("TakeBlocksBackward", values, output, {starts, sizes, strides},
-         [count = values.sym_size(0)](const Backward& b) {
+         [count = values.sym_size(0), rows = output.sym_size(0)](const Backward& b) {
            const Tensor numbers = at::arange(count, b.grad.options().dtype(at::kLong));
-           const Tensor taken =
-               Operator<take_blocks>::call(numbers, b.saved[0], b.saved[1], b.saved[2], b.grad.sym_size(0));
+           const Tensor taken = Operator<take_blocks>::call(numbers, b.saved[0], b.saved[1], b.saved[2], rows);
            return Tensors{call::scatter_add(b.grad, std::nullopt, taken, std::nullopt, Bounds::kSkip, count)};
          });
   return output;

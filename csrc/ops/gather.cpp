@@ -81,7 +81,8 @@ Tensor gather_rows(const Tensor& values, const MaybeTensor& offsets, const Tenso
   const bool on_host = checks_on_host(values.device());
   const int64_t width = elements_from(values, 1);
   Tensor output = allocate(lookup.op, shape_of({index.size(0)}, values, 1), values.options());
-  if ((lookup.per_element || width == 1) && width > 0) {
+  if (lookup.per_element && width == 0) return output;  // the index has no elements, which a plan would read
+  if (lookup.per_element || width == 1) {
     const Tensor dense = dense_as(values, values.scalar_type());
     if (!On(values.device())
              ->items.gather_elements({lookup.items, width, dense.scalar_type(), dense.const_data_ptr()}, lookup,
