@@ -94,6 +94,7 @@ OF_ONE_ITEM = {
     "pad by a tensor": lambda x: F.pad(x.mT, (1, durations(x)[0, 0] % 3), "reflect"),
     "full of the length": lambda x: torch.full((1, 2), x.size(1), device=x.device) + x.new_full((1, 1), x.size(1) - 1),
     "pad pairs by lengths": lambda x: F.pad(scores(x), (x.size(1) % 4, 1, 1 - x.size(1) % 3, 2), value=-3.0),
+    "steps after the length": lambda x: torch.arange(x.size(1), x.size(1) + 3, device=x.device).view(-1, 3),
     "checked Normal": lambda x: D.Normal(x, x.exp()).log_prob(x * 2),
 }
 

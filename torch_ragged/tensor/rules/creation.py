@@ -142,7 +142,10 @@ def arange(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     length = (span.as_size("arange") + (abs(step) - 1)) // abs(step)
     structure, one = Structure(items, (at_least(length, 0),), (0,), None), func(0.0 if is_real else 0, **kwargs)
     rows = coordinates(structure, 0, one) * step + per_row(start, structure, one)
-    return wrap(rows.to(one.dtype), structure)
+    result = Batch(rows.to(one.dtype), structure)
+    count = length.common_value() if type(start) is Length else None  # as in arange(T, T + 3), whose size is plain
+    result = result if count is None else result.narrowed(count)
+    return wrap(result.rows, result.structure)
 
 
 @rule("eye", takes_lengths=True)
