@@ -154,6 +154,30 @@ def test_a_cache_is_cropped_picked_read_and_handed_to_the_padded_model():
         ours[:, :, 0] = 0
 
 
+@pytest.mark.parametrize("first", [[4, 6], [6, 6]])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_an_item_that_sits_out_a_call_keeps_its_window(mode, first):
+    plain, model = pair("mistral", LM)
+    chunks, cache, mask = [items_of(first), items_of([2, 0]), items_of([1, 1])], None, torch.ones(2, 0).long()
+    for chunk in chunks:
+        ids, real = padded(chunk).values()
+        mask = torch.cat([mask, real], 1)
+        with mode():
+            output = model(ids, mask, past_key_values=cache)
+            cache = output.past_key_values
+    close(
+        output.logits[:, 0], torch.stack([plain(torch.cat(x)[None]).logits[0, -1] for x in zip(*chunks, strict=True)])
+    )
+
+
+def test_prompts_that_would_continue_from_padding_raise():
+    (plain, model), items = pair("llama", LM), nested.nested_tensor(items_of())
+    with pytest.raises(NotImplementedError, match="a cache that may hold padding"):
+        model(items, past_key_values=plain(**padded(items_of(), "left")).past_key_values)
+    with pytest.raises(ValueError, match="decoder_input_ids must be dense, and padded on the left"):
+        unpad(tiny("t5", SEQ2SEQ)).generate(items, decoder_input_ids=items)
+
+
 @torch.no_grad()
 def test_a_shared_prefix_is_continued():
     (plain, model), (prefix,), items = pair("mistral", LM), items_of([6]), items_of()

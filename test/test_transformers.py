@@ -179,14 +179,20 @@ def test_a_head_of_ones_own_sees_the_whole_batch():
 
 
 class Similar(hf.BertModel):
-    def forward(self, input_ids, attention_mask):
-        pooled = super().forward(input_ids, attention_mask).pooler_output
-        return pooled @ pooled.T
+    def forward(self, input_ids, attention_mask=None, joins=False):
+        states, pooled = super().forward(input_ids, attention_mask)[:2]
+        return states[attention_mask.bool()] if joins else pooled @ pooled.T
 
 
 def test_a_forward_that_compares_items_never_runs_on_one():
     plain, inputs = Similar(tiny("bert").config).eval(), padded(items_of())
     close(unpad(copy.deepcopy(plain))(**inputs), plain(**inputs))
+    close(unpad(copy.deepcopy(plain))(**inputs, joins=True), plain(**inputs, joins=True))
+    with pytest.raises(NotImplementedError, match="may compare the items"):
+        unpad(plain)(nested.nested_tensor(items_of()))
+    plain, labels = tiny("llama", LM), inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    plain.loss_function = lambda logits, labels, **_: (logits[..., 0] * (labels > 0)).sum() / (labels > 0).sum()
+    close(unpad(copy.deepcopy(plain))(**inputs, labels=labels).loss, plain(**inputs, labels=labels).loss)
     plain = tiny("bert", SEQUENCES)
     plain.forward = functools.partial(lambda self, **inputs: self.bert(**inputs)[1].softmax(0), plain)
     close(unpad(copy.deepcopy(plain))(**inputs), plain(**inputs))

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
@@ -15,7 +16,7 @@ from ..tensor.length import Length
 from ..tensor.number import Items, sent_to
 from ..tensor.structure import Structure
 from .inputs import Unserved
-from .layer import RaggedLayer, stock_layer
+from .layer import RaggedLayer
 from .layout import InPlace, Layout, Windows
 
 
@@ -90,20 +91,16 @@ class Group:
                 rows.index_copy_(0, places, given.to(rows.dtype))
         self.call.appended.add(layer)
 
-    def layer(self, layer: Any, is_cross: bool) -> Any:
+    def layer(self, layer: Any) -> Any:
         """What the model gets in place of ``layer``."""
-        if type(layer) is not RaggedLayer:
-            return copy.copy(layer)
-        if self.call.appends or is_cross:
-            return AppendingLayer(layer, self)
-        seen, _ = self.sizes(layer.layout, layer.sliding_window)
-        return stock_layer(layer.sliding_window, self.tensors(layer, False), seen)
+        return AppendingLayer(layer, self) if type(layer) is RaggedLayer else copy.copy(layer)
 
 
 class AppendingLayer(DynamicLayer):
     """A layer as the model sees it, which writes new tokens into the room after each item."""
 
     is_initialized = True
+    joined: list[Tensor] | None = None  # with gradients, the old and the new tokens in new tensors
 
     def __init__(self, layer: RaggedLayer, group: Group) -> None:
         self._layer, self._group, self._is_updated = layer, group, False
@@ -126,14 +123,21 @@ class AppendingLayer(DynamicLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         if self._is_updated:
             raise Unserved("a layer of the cache that is updated twice in one call")
-        self._group.append(self._layer, [key_states, value_states])
+        new = [key_states, value_states]
+        if self._group.call.appends:
+            self._group.append(self._layer, new)
+        else:
+            self.joined = [torch.cat(both, 2) for both in zip(self._tensors(), new, strict=True)]
         self._is_updated = True
-        return tuple(self._group.tensors(self._layer, True))
+        return tuple(self._tensors())
+
+    def _tensors(self) -> list[Tensor]:
+        return self.joined or self._group.tensors(self._layer, self._is_updated)
 
     @property
     def keys(self) -> Tensor:
-        return self._group.tensors(self._layer, self._is_updated)[0]
+        return self._tensors()[0]
 
     @property
     def values(self) -> Tensor:
-        return self._group.tensors(self._layer, self._is_updated)[1]
+        return self._tensors()[1]

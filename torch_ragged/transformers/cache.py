@@ -66,6 +66,12 @@ def holds_padded_layers(cache: Any) -> bool:
     return any(_is_padded(layer) for part in parts_of(cache) for layer in part.layers)
 
 
+def holds_one_prefix(cache: Any) -> bool:
+    """Whether the padded model's cache has the same tokens for all items."""
+    values = next(filter(_is_padded, cache.layers)).values
+    return bool((values == values[:1]).all())
+
+
 def dense_layout(cache: Any) -> Layout:
     """For a cache that the padded model has filled, if it has met no padding."""
     first = next(filter(_is_padded, cache.layers))
@@ -90,7 +96,7 @@ class Filled(NamedTuple):
 
 
 def _filled(layer: Any) -> Filled:
-    has_own = type(layer) is not AppendingLayer and layer.is_initialized and layer.keys.dim() == 4
+    has_own = layer.joined if type(layer) is AppendingLayer else layer.is_initialized and layer.keys.dim() == 4
     keys, values = (layer.keys, layer.values) if has_own else (None, None)
     return Filled(getattr(layer, "sliding_window", None), getattr(layer, "record_past", False), keys, values)
 
@@ -152,8 +158,8 @@ class CacheInCall:
     def seen_by(self, items: Items | None, numbers: Tensor) -> Any:
         """The cache for a run on some of the items. Without ``items``, it is for one, as plain tensors."""
         group, parts = Group(self, items, numbers), [copy.copy(part) for part in parts_of(self.cache)]
-        for number, part in enumerate(parts):
-            part.layers = [group.layer(layer, is_cross=number == 1) for layer in part.layers]
+        for part in parts:
+            part.layers = [group.layer(layer) for layer in part.layers]
         if len(parts) == 1:
             return parts[0]
         pair = copy.copy(self.cache)

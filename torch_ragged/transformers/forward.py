@@ -112,6 +112,8 @@ def _past_in(cache: Any, given: Arguments) -> tuple[Any, bool]:
         return caches.past_of(cache), False
     if caches.past_of(cache) is not None or len(caches.parts_of(cache)) > 1:
         raise Unserved("a cache that the padded model has filled")
+    if any(isinstance(x, RaggedTensor) for x in given.values()) and not caches.holds_one_prefix(cache):
+        raise Unserved("a cache that may hold padding")  # which only a mask could tell
     return caches.dense_layout(cache), True
 
 
@@ -130,10 +132,10 @@ def _output_of(call: Call, dense: Arguments, is_padded: bool) -> Any:
         output = _by_shortcut(model, ("step", *dense), functools.partial(as_step, call, dense))
     if output is not None:
         return output
-    if not is_padded:
-        return on_each_item(call)
-    output = on_each_item(call) if is_compiling() else _unless_items_fail(call)
-    if may_compare and (has_unnamed_scores(output) or may_be_about_pairs(output)):
+    output = _unless_items_fail(call) if is_padded and not is_compiling() else on_each_item(call)
+    if may_compare and is_padded and has_unnamed_scores(output):
+        raise Unserved("scores of your own")
+    if may_compare and not _has_inner_model(model) and may_be_about_pairs(output):
         raise Unserved("a forward of your own that may compare the items")
     return output
 

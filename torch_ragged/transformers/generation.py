@@ -70,6 +70,9 @@ def unpadded_generate(model: Any, generate: Callable[..., Any], /, *args: Any, *
     others = (None, *args[1:]) if args[1:] else ()
     is_ragged = any(isinstance(x, RaggedTensor) for x in arguments.values())
     if model.config.is_encoder_decoder:
+        mask = arguments.get("decoder_attention_mask")
+        if isinstance(arguments.get("decoder_input_ids"), RaggedTensor) or not (mask is None or mask[:, -1].all()):
+            raise ValueError("generate: decoder_input_ids must be dense, and padded on the left.")
         return generate(*others, **padded_batch(model, arguments)) if is_ragged else generate(*args, **kwargs)
 
     cache = next((arguments[name] for name in CACHES if arguments.get(name) is not None), None)

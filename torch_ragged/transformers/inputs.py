@@ -58,7 +58,8 @@ class Unpadded(NamedTuple):
 
 def has_stock_forward(model: Any) -> bool:
     """Whether it is transformers' own code, which never compares one item with another."""
-    return type(model).forward.__module__.startswith("transformers.") and not getattr(model, "_had_own_forward", False)
+    is_replaced = getattr(model, "_had_own_forward", False) or getattr(model, "_loss_function", None) is not None
+    return type(model).forward.__module__.startswith("transformers.") and not is_replaced
 
 
 def sequences_in(model: Any, given: Arguments) -> dict[str, Tensor]:
@@ -228,7 +229,7 @@ def without_padding(model: Any, given: Arguments, past: Any, is_foreign: bool) -
     is_packed = MAIN in sides and sides[MAIN].is_packed
     has_padding = is_ragged or is_packed or (is_compiling() and bool(masks))
     has_padding = has_padding or any([not bool(masks[name].all()) for name in (*sequences, "pixels") if name in masks])
-    if is_foreign and sides[cached].has_holes:
+    if is_foreign and not is_ragged and cached in masks and not masks[cached][:, : past.writers.shape[1]].all():
         raise Unserved("a cache that the padded model has filled")
     if not tensors or not (has_padding or (past is not None and not is_foreign)):
         return Unpadded(given, sides, False, False)

@@ -17,7 +17,7 @@ from ..tensor.number import Items
 from . import cache as caches
 from .attention import NAME
 from .containers import found_in, mapped
-from .inputs import DECODER, ENCODER, MAIN, Arguments, Unpadded, Unserved, side_of
+from .inputs import DECODER, ENCODER, MAIN, Arguments, Unpadded, Unserved, has_stock_forward, side_of
 from .outputs import ragged_again, with_balance_of_batch
 from .products import for_few_rows
 from .state import call as state
@@ -101,6 +101,10 @@ class _OneItem:
             return self.cache.seen_by(numbers._structure.items, Batch.of(numbers).rows.flatten())
 
 
+def _starts_ragged(x: Tensor) -> bool:
+    return isinstance(x, RaggedTensor) and 0 in x._structure.dims
+
+
 def on_each_item(call: Call) -> Any:
     """The outputs with RaggedTensors, and with the loss of the batch."""
     arguments, is_eager = _with_masks(call), not is_compiling()
@@ -125,6 +129,8 @@ def on_each_item(call: Call) -> Any:
         x = values.pop(0)
         if not isinstance(of_one, Tensor):
             return x
+        if is_eager and not has_stock_forward(call.model) and name != "router_logits" and _starts_ragged(of_one):
+            raise Unserved("a forward of your own that joins the tokens of all items")
         if of_one.dim() == 0:  # a loss, or a count
             return x.mean() if x.is_floating_point() else x.sum()
         return ragged_again(name, x, call.unpadded.sides) if is_eager and function.runs > 1 else x
