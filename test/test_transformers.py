@@ -134,6 +134,14 @@ def test_an_answer_is_chosen_among_real_tokens(side):
     close(output.loss, sum(losses[:3]) / 3)
 
 
+@pytest.mark.filterwarnings("ignore:per_item")
+def test_a_model_that_adds_tokens_of_its_own_to_the_cache():
+    (plain, model), items = pair("cpmant", LM, torch.float32, dim_head=4, dim_ff=16, prompt_length=2), items_of()
+    inputs = padded(items)
+    expected = torch.cat([x.logits[0] for x in alone(plain, items)])
+    close(model(**inputs).logits[inputs["attention_mask"] > 0], expected, 1e-3)
+
+
 def test_multiple_choice():
     inputs = {name: x.view(2, 2, -1) for name, x in padded(items_of()).items()}
     close(*(m(**inputs, labels=torch.tensor([1, 0]))[:2] for m in pair("bert", "AutoModelForMultipleChoice")))

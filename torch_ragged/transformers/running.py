@@ -119,7 +119,12 @@ def on_each_item(call: Call) -> Any:
     values, contents, counts = call_with(function, settings, (split, numbers), {})
     if shares is not None and shares.needs_totals(counts):
         values, contents, _ = call_with(function, settings, (split, numbers), {})
-    kept = None if contents is None else (cache or _cache_in(call)).finished(contents)
+    try:
+        kept = None if contents is None else (cache or _cache_in(call)).finished(contents)
+    except Unserved:
+        if cache is not None or call.asks_for_cache:
+            raise
+        kept = None  # a cache that nobody has asked for must not send the call to the padded model
 
     def joined(name: str, of_one: Any) -> Any:
         if caches.is_cache(of_one) and kept is None and call.asks_for_cache:
