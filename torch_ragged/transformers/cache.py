@@ -16,7 +16,7 @@ from ..tensor.blocks import with_ragged
 from ..tensor.number import Items
 from ..tensor.structure import Structure
 from .appending import AppendingLayer, Group
-from .columns import Side
+from .columns import Side, left_padded_mask
 from .inputs import Unserved
 from .layer import RaggedLayer, stock_layer
 from .layout import Layout, Positions, writers_of
@@ -133,10 +133,7 @@ def _layer(
 
 def _columns(side: Side) -> Tensor:
     """On the host, the columns of a side that hold tokens. RaggedTensors count as padded on the left."""
-    if side.kept is not None:
-        return side.kept
-    length = side.items._structure.count
-    return torch.arange(length.longest, 0, -1, device="cpu") <= length.on_host()[:, None]
+    return left_padded_mask(side.items._structure.count.on_host()) if side.kept is None else side.kept
 
 
 class CacheInCall:

@@ -40,6 +40,11 @@ def span_of(real: Tensor) -> Tensor:
     return torch.cat([kept[:, :-1], kept[:, -1:] | ~real.any(1, keepdim=True)], 1)
 
 
+def left_padded_mask(lengths: Tensor) -> Tensor:
+    """The mask of items with these lengths."""
+    return torch.arange(int(lengths.max()), 0, -1, device=lengths.device) <= lengths[:, None]
+
+
 @constructor
 def with_lengths(lengths: Tensor, device: torch.device) -> RaggedTensor:
     """Lengths on the host cost no wait for the GPU."""

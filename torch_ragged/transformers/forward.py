@@ -16,7 +16,18 @@ from ..tensor import RaggedTensor, as_nested_tensor, is_nested
 from ..tensor.errors import Refused
 from . import cache as caches
 from .attention import NAME
-from .inputs import DECODER, MAIN, SIGNALS, TOKENS, Arguments, Unpadded, Unserved, has_stock_forward, without_padding
+from .inputs import (
+    DECODER,
+    MAIN,
+    SIGNALS,
+    TOKENS,
+    Arguments,
+    Unpadded,
+    Unserved,
+    has_ragged,
+    has_stock_forward,
+    without_padding,
+)
 from .outputs import has_unnamed_scores, may_be_about_pairs, padded_outputs
 from .running import Call, as_step, on_each_item, within
 from .state import call as state
@@ -45,7 +56,7 @@ def unpadded_forward(model: Any, forward: Callable[..., Any], signature: Any, /,
         try:
             return _served(model, forward, signature, given)
         except Unserved as reason:
-            if any([isinstance(x, RaggedTensor) for x in given.values()]):
+            if has_ragged(given):
                 raise NotImplementedError(f"unpad needs padded input for a call with {reason.args[0]}.") from None
         return forward(*args, **kwargs)  # an inner model may still serve its part
     except Exception:
@@ -62,13 +73,13 @@ def _served(model: Any, forward: Callable[..., Any], signature: Any, given: Argu
     arguments = dict(given)
     cache_name = ([name for name in CACHES if name in given] or [""])[0]
     cache, last, chosen = arguments.pop(cache_name, None), arguments.pop("logits_to_keep", 0), None
-    is_padded = not any([isinstance(x, RaggedTensor) for x in given.values()])
+    is_padded = not has_ragged(given)
     past, is_foreign = _past_in(cache, given)
     if _is_multimodal(given) and is_padded:
         raise Unserved("several kinds of input")
     if is_padded and past is not None and past.positions == "columns" and "position_ids" not in given:
         tokens = next(given[name] for name in TOKENS if name in given)
-        arguments["position_ids"] = torch.arange(tokens.shape[1], device=tokens.device)[None] + past.writers.shape[1]
+        arguments["position_ids"] = torch.arange(tokens.shape[1], device=tokens.device)[None] + past.columns
     unpadded = without_padding(model, arguments, past, is_foreign)
     if not unpadded.has_padding:
         return within(False, forward, given)
@@ -112,7 +123,7 @@ def _past_in(cache: Any, given: Arguments) -> tuple[Any, bool]:
         return caches.past_of(cache), False
     if caches.past_of(cache) is not None or len(caches.parts_of(cache)) > 1:
         raise Unserved("a cache that the padded model has filled")
-    if any(isinstance(x, RaggedTensor) for x in given.values()) and not caches.holds_one_prefix(cache):
+    if has_ragged(given) and not caches.holds_one_prefix(cache):
         raise Unserved("a cache that may hold padding")  # which only a mask could tell
     return caches.dense_layout(cache), True
 

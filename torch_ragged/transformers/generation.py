@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..tensor import RaggedTensor, masked_select
 from . import cache as caches
-from .columns import span_of
+from .columns import left_padded_mask, span_of
 from .forward import CACHES
-from .inputs import TOKENS, Arguments, is_per_token
+from .inputs import TOKENS, Arguments, has_ragged, is_per_token
 from .trainer import padded_batch
 
 
@@ -36,7 +36,7 @@ def _columns_for(prompts: RaggedTensor, cache: Any) -> Tensor:
         lengths = lengths - held[0].sum(1)
     if (lengths < 1).any():
         raise ValueError(f"generate: each prompt needs a token that is in no cache, but they have {lengths.tolist()}.")
-    return torch.cat([*held, torch.arange(int(lengths.max()), 0, -1) <= lengths[:, None]], 1).to(prompts.device)
+    return torch.cat([*held, left_padded_mask(lengths)], 1).to(prompts.device)
 
 
 def _from_ragged(model: Any, arguments: Arguments, cache: Any) -> tuple[Arguments, Tensor]:
@@ -68,7 +68,7 @@ def unpadded_generate(model: Any, generate: Callable[..., Any], /, *args: Any, *
     elif first is not None:
         return generate(*args, **kwargs)
     others = (None, *args[1:]) if args[1:] else ()
-    is_ragged = any(isinstance(x, RaggedTensor) for x in arguments.values())
+    is_ragged = has_ragged(arguments)
     if model.config.is_encoder_decoder:
         mask = arguments.get("decoder_attention_mask")
         if isinstance(arguments.get("decoder_input_ids"), RaggedTensor) or not (mask is None or mask[:, -1].all()):
@@ -96,7 +96,7 @@ def unpadded_generate(model: Any, generate: Callable[..., Any], /, *args: Any, *
     sequences = torch.cat([ids.repeat_interleave(repeats, 0).to(new), new], 1)
     if is_ragged:
         sequences = masked_select(
-            sequences, torch.cat([real.repeat_interleave(repeats, 0), new.new_ones(new.shape) > 0], 1)
+            sequences, torch.cat([real.repeat_interleave(repeats, 0), real.new_ones(new.shape)], 1)
         )
     if isinstance(output, Tensor):
         return sequences

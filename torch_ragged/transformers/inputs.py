@@ -56,6 +56,10 @@ class Unpadded(NamedTuple):
     positions: Positions = "own"
 
 
+def has_ragged(given: Arguments) -> bool:
+    return any([isinstance(x, RaggedTensor) for x in given.values()])
+
+
 def has_stock_forward(model: Any) -> bool:
     """Whether it is transformers' own code, which never compares one item with another."""
     is_replaced = getattr(model, "_had_own_forward", False) or getattr(model, "_loss_function", None) is not None
@@ -118,7 +122,7 @@ def _masks(model: Any, given: Arguments, sequences: dict[str, Tensor], columns: 
             masks[side] = (mask.values() if isinstance(mask, RaggedTensor) else mask) != 0
     if "pixel_mask" in given and not isinstance(given["pixel_mask"], RaggedTensor):
         masks["pixels"] = given["pixel_mask"] != 0
-    if any([isinstance(x, RaggedTensor) for x in sequences.values()]):
+    if has_ragged(sequences):
         return masks
     has_targets = "labels" in given and side_of(model, "labels") == DECODER and "decoder_inputs_embeds" not in given
     if has_targets and DECODER in sequences and DECODER not in masks:
@@ -217,7 +221,7 @@ def without_padding(model: Any, given: Arguments, past: Any, is_foreign: bool) -
         and sequences[MAIN].shape[:2] != given["attention_mask"].shape
     ):
         del sequences[MAIN]  # time is its last dim, as in Whisper, whose encoder takes one length only
-    masks = _on_host(_masks(model, given, sequences, 0 if past is None else past.writers.shape[1]))
+    masks = _on_host(_masks(model, given, sequences, 0 if past is None else past.columns))
     cached = DECODER if DECODER in sequences else MAIN
     found = {name: _side(name, x, masks, past if name == cached else None) for name, x in sequences.items()}
     sides = {name: side for name, side in found.items() if side is not None}
@@ -225,11 +229,11 @@ def without_padding(model: Any, given: Arguments, past: Any, is_foreign: bool) -
     if "pixels" in masks and "pixel_values" in given and given["pixel_values"].shape[2:] == masks["pixels"].shape[1:]:
         arguments.update(_cropped(given, masks["pixels"]))
     tensors = [x for x in arguments.values() if isinstance(x, Tensor) and x.dim() > 0]
-    is_ragged = any([isinstance(x, RaggedTensor) for x in given.values()])
+    is_ragged = has_ragged(given)
     is_packed = MAIN in sides and sides[MAIN].is_packed
     has_padding = is_ragged or is_packed or (is_compiling() and bool(masks))
     has_padding = has_padding or any([not bool(masks[name].all()) for name in (*sequences, "pixels") if name in masks])
-    if is_foreign and not is_ragged and cached in masks and not masks[cached][:, : past.writers.shape[1]].all():
+    if is_foreign and not is_ragged and cached in masks and not masks[cached][:, : past.columns].all():
         raise Unserved("a cache that the padded model has filled")
     if not tensors or not (has_padding or (past is not None and not is_foreign)):
         return Unpadded(given, sides, False, False)

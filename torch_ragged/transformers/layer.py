@@ -63,7 +63,7 @@ class RaggedLayer(DynamicLayer):
         self.rows, self.layout = [ops.take_windows(x, starts, offsets, int(new.starts[-1])) for x in self.rows], new
 
     def get_seq_length(self) -> int:
-        return self.layout.writers.shape[1]
+        return self.layout.columns
 
     def get_mask_sizes(self, query_length: Any) -> tuple[int, int]:
         self._become_padded()

@@ -39,6 +39,10 @@ class Layout:
         return self._last[1]
 
     @property
+    def columns(self) -> int:
+        return self.writers.shape[1]
+
+    @property
     def kept(self) -> Tensor:
         return self.writers != PADDING
 

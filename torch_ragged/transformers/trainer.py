@@ -7,7 +7,7 @@ import transformers
 
 from ..tensor import RaggedTensor
 from .forward import is_unpadded
-from .inputs import IGNORED, Arguments
+from .inputs import IGNORED, Arguments, has_ragged
 
 _MASKS = {
     **dict.fromkeys(("input_ids", "inputs_embeds", "input_values", "input_features"), "attention_mask"),
@@ -36,7 +36,7 @@ def evaluate_on_padded_batches() -> None:
     @functools.wraps(prepare)
     def prepared(trainer: Any, inputs: Any) -> Any:
         inputs, model = prepare(trainer, inputs), trainer.model
-        if model.training or not any(isinstance(x, RaggedTensor) for x in inputs.values()):
+        if model.training or not has_ragged(inputs):
             return inputs
         unpadded = next(filter(is_unpadded, model.modules()), None)
         return inputs if unpadded is None else padded_batch(unpadded, inputs)
