@@ -174,6 +174,9 @@ def test_prompts_that_would_continue_from_padding_raise():
     (plain, model), items = pair("llama", LM), nested.nested_tensor(items_of())
     with pytest.raises(NotImplementedError, match="a cache that may hold padding"):
         model(items, past_key_values=plain(**padded(items_of(), "left")).past_key_values)
+    with pytest.raises(NotImplementedError, match="a cache that may hold padding"):
+        cache = plain(**padded(items_of(), "left")).past_key_values
+        model.generate(nested.nested_tensor(items_of([12] * 4)), past_key_values=cache, **FOUR)
     with pytest.raises(ValueError, match="decoder_input_ids must be dense, and padded on the left"):
         unpad(tiny("t5", SEQ2SEQ)).generate(items, decoder_input_ids=items)
 

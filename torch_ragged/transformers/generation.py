@@ -32,6 +32,8 @@ def _columns_for(prompts: RaggedTensor, cache: Any) -> Tensor:
     lengths, held = prompts.lengths().cpu(), []
     if cache is not None and cache.get_seq_length() > 0:
         past = caches.past_of(cache)
+        if past is None and not (caches.is_known(cache) and caches.holds_one_prefix(cache)):
+            raise NotImplementedError("generate needs padded prompts and their mask for a cache that may hold padding.")
         held = [torch.ones(len(lengths), cache.get_seq_length(), dtype=torch.bool) if past is None else past.kept]
         lengths = lengths - held[0].sum(1)
     if (lengths < 1).any():
