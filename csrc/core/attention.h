@@ -23,7 +23,7 @@ struct Heads {
 // (1, heads, 1, pairs) instead, and the last dim holds each item's matrix in turn.
 struct Pairs {
   void* data;  // null if there is none
-  bool is_bool;
+  c10::ScalarType dtype;
   int64_t sizes[4];
   int64_t strides[4];
   Offsets blocks;  // where each matrix starts

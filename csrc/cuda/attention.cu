@@ -25,7 +25,7 @@ struct Row {
   int64_t first;       // of its scores
   int64_t begin, end;  // the columns that it sees
   int64_t item, head, query;
-  Pairs::Line mask_line;
+  int64_t mask_start;  // the place of column 0
   uint64_t stream;
 
   RAGGED_DEVICE Row(const Scores& scores, int64_t number) : s(scores), first(number * s.columns) {
@@ -34,16 +34,11 @@ struct Row {
     begin = greater(query - s.left - s.first_key, 0);
     end = lesser(lesser(query + s.right + 1, s.keys.length(item)) - s.first_key, s.columns);
     if (query >= s.queries.length(item)) end = 0;
-    mask_line = s.mask.line(item, head, query);
+    const Pairs::Line line = s.mask.line(item, head, query);
+    mask_start = s.mask.place(line, s.first_key);
+    // The lengths may not have been checked yet, and no read must leave the mask.
+    if (s.mask.data && s.mask.sizes[3] != 1) end = lesser(end, s.mask.sizes[3] - line.first_key - s.first_key);
     stream = s.dropout.seed ? s.dropout.stream((s.queries[item] + query) * s.heads + head) : 0;
-  }
-
-  RAGGED_DEVICE A score(int64_t column) const {
-    const A product = static_cast<const A*>(s.products)[first + column] * static_cast<A>(s.scale);
-    if (!s.mask.data) return product;
-    const int64_t at = s.mask.place(mask_line, s.first_key + column);
-    if (s.mask.is_bool) return static_cast<const uint8_t*>(s.mask.data)[at] ? product : kLowest<A>;
-    return product + static_cast<const A*>(s.mask.data)[at];
   }
 
   RAGGED_DEVICE A gain(int64_t column) const {
@@ -53,70 +48,111 @@ struct Row {
   }
 };
 
-template <class A, bool kBackward>
+// A thread takes a few packets of kColumns neighbouring scores at once.
+template <class A, int kColumns, bool kBackward>
 struct Weigh {
   static constexpr int kThreads = 256;
-  static constexpr int kResidentBlocks = 1;
-  static constexpr int kAtOnce = 4;  // loads in flight
+  static constexpr int kResidentBlocks = sizeof(A) > 4 ? 1 : 2;
+  static constexpr int kPackets = 4;
+  static constexpr int kAtOnce = kPackets * kColumns;
+  using Values = Array<Array<A, kColumns>, kPackets>;
   struct Shared {};
 
   Scores s;
   int64_t rows;
   int lane_bits;
 
-  struct Loaded {
-    A scores[kAtOnce], grads[kAtOnce];
-  };
+  RAGGED_DEVICE static A& at(Values& values, int i) { return values[i / kColumns][i % kColumns]; }
+  // How far a thread's value `i` is from its first.
+  RAGGED_DEVICE int distance(int i) const { return (i / kColumns * kColumns << lane_bits) + i % kColumns; }
+  RAGGED_DEVICE int packets_before(int64_t end, int64_t column) const {
+    const int64_t packets = divide_up(greater(end - column, 0), kColumns);
+    return static_cast<int>(lesser((packets + (1 << lane_bits) - 1) >> lane_bits, kPackets));
+  }
+
+  RAGGED_DEVICE Values read(const void* data, const Row<A>& row, int64_t column) const {
+    Values values;
+    const Elements elements{data, c10::CppTypeToScalarType<A>::value};
+    elements.read(row.first + column, distance(kColumns), packets_before(row.end, column), values);
+    return values;
+  }
 
   // A column that the query does not see has the score -inf.
-  RAGGED_DEVICE Loaded read(const Row<A>& row, int64_t first) const {
-    Loaded loaded;
+  RAGGED_DEVICE Values read_scores(const Row<A>& row, int64_t column) const {
+    const int begin = static_cast<int>(clamp(row.begin - column, 0, INT32_MAX));
+    const int end = static_cast<int>(clamp(row.end - column, 0, INT32_MAX));
+    Values scores = read(s.products, row, column);
+    const auto sees = [&](int i) { return distance(i) >= begin && distance(i) < end; };
+    RAGGED_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) at(scores, i) = sees(i) ? at(scores, i) * static_cast<A>(s.scale) : kLowest<A>;
+    const auto apply_mask = [&](auto zero) {
+      using T = decltype(zero);
+      const T* mask = static_cast<const T*>(s.mask.data) + row.mask_start + column * s.mask.strides[3];
+      T entries[kAtOnce] = {};
+      RAGGED_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (sees(i)) entries[i] = mask[distance(i) * s.mask.strides[3]];
+      }
+      RAGGED_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if constexpr (std::is_same_v<T, uint8_t>) {
+          if (!entries[i]) at(scores, i) = kLowest<A>;
+        } else {
+          at(scores, i) += static_cast<A>(entries[i]);
+        }
+      }
+    };
+    if (s.mask.data) s.mask.dtype == c10::kBool ? apply_mask(uint8_t{}) : with_stored_type<A>(s.mask.dtype, apply_mask);
+    return scores;
+  }
+
+  RAGGED_DEVICE RowState<A> fold(const Row<A>& row, int64_t column) const {
+    Values scores = read_scores(row, column), grads = kBackward ? read(s.grads, row, column) : Values{};
+    RowState<A> state{SumOfExp<A>::none(), 0};
+    A& peak = state.weights.peak;
+    RAGGED_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) peak = at(scores, i) > peak ? at(scores, i) : peak;
     RAGGED_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      const int64_t column = first + (i << lane_bits);
-      const bool seen = column >= row.begin && column < row.end;
-      loaded.scores[i] = seen ? row.score(column) : kLowest<A>;
-      loaded.grads[i] = kBackward && seen ? static_cast<const A*>(s.grads)[row.first + column] : 0;
+      const bool counts = at(scores, i) != kLowest<A>;
+      const A weight = counts ? quick_exp(at(scores, i) - peak) : 0;
+      state.weights.sum += weight;
+      if constexpr (kBackward) state.dot += counts ? weight * at(grads, i) * row.gain(column + distance(i)) : 0;
     }
-    return loaded;
+    return state;
   }
 
   RAGGED_DEVICE void operator()(Shared&) const {
     const int64_t number = (block_index() * kThreads + thread_index()) >> lane_bits;
-    const int lane = thread_index() & ((1 << lane_bits) - 1), step = kAtOnce << lane_bits;
+    const int first = (thread_index() & ((1 << lane_bits) - 1)) * kColumns, step = kAtOnce << lane_bits;
     const Row<A> row(s, lesser(number, rows - 1));
     RowState<A> state{SumOfExp<A>::none(), 0};
     // A thread reads the same columns in both passes, since the second may overwrite them.
-    for (int64_t first = (row.begin & -step) + lane; first < row.end && number < rows; first += step) {
-      const Loaded loaded = read(row, first);
-      RAGGED_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (loaded.scores[i] == kLowest<A>) continue;
-        const A grad = kBackward ? loaded.grads[i] * row.gain(first + (i << lane_bits)) : 0;
-        state = state + RowState<A>{SumOfExp<A>::of(loaded.scores[i]), grad};
-      }
-    }
+    for (int64_t column = (row.begin & -step) + first; column < row.end && number < rows; column += step)
+      state = state + fold(row, column);
     for (int bit = 0; bit < lane_bits; ++bit) state = state + shuffle(state, thread_index() ^ (1 << bit));
     if (number >= rows) return;
 
     // A query that sees no key gets zeros. One with an infinite score gets nans.
     const A peak = state.weights.peak;
     const A norm = state.weights.sum == 0 ? 0 : 1 / state.weights.sum + (peak - peak);
-    for (int64_t first = lane; first < s.columns; first += step) {
-      const Loaded loaded = read(row, first);
+    for (int64_t column = first; column < s.columns; column += step) {
+      Values scores = read_scores(row, column), grads = kBackward ? read(s.grads, row, column) : Values{};
       RAGGED_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
-        const int64_t column = first + (i << lane_bits), place = row.first + column;
-        if (column >= s.columns) break;
-        const bool counts = loaded.scores[i] != kLowest<A>;
-        const A weight = counts ? std::exp(loaded.scores[i] - peak) * norm : 0, gain = row.gain(column);
-        Elements{s.weights, s.dtype}.set(place, weight * gain);
+        const bool counts = at(scores, i) != kLowest<A>;
+        const A weight = counts ? quick_exp(at(scores, i) - peak) * norm : 0, gain = row.gain(column + distance(i));
+        at(scores, i) = weight * gain;
         if constexpr (kBackward) {
-          const A slope = counts ? weight * (loaded.grads[i] * gain - state.dot * norm) : 0;
-          Elements{s.slopes, s.dtype}.set(place, slope * static_cast<A>(s.scale));
-          if (s.mask_grad.data) write_mask_grad(row, column, slope);
+          const A slope = counts ? weight * (at(grads, i) * gain - state.dot * norm) : 0;
+          at(grads, i) = slope * static_cast<A>(s.scale);
+          if (s.mask_grad.data && column + distance(i) < s.columns) write_mask_grad(row, column + distance(i), slope);
         }
       }
+      const int packets = packets_before(s.columns, column);
+      Elements{s.weights, s.dtype}.write(row.first + column, distance(kColumns), packets, scores);
+      if constexpr (kBackward)
+        Elements{s.slopes, s.dtype}.write(row.first + column, distance(kColumns), packets, grads);
     }
   }
 
@@ -130,20 +166,21 @@ struct Weigh {
   }
 };
 
-template <class Kernel>
+template <class A, int kColumns>
 void run(const Scores& scores) {
+  using Forward = Weigh<A, kColumns, false>;
   const int64_t rows = scores.count * scores.heads * scores.rows;
-  const int lane_bits = std::min(bits_for(divide_up(scores.columns, Kernel::kAtOnce)), 5);
-  launch_blocks(divide_up(rows << lane_bits, Kernel::kThreads), Kernel{scores, rows, lane_bits});
+  const int lane_bits = std::min(bits_for(divide_up(scores.columns, Forward::kAtOnce)), 5);
+  const int64_t blocks = divide_up(rows << lane_bits, Forward::kThreads);
+  if (scores.grads) return launch_blocks(blocks, Weigh<A, kColumns, true>{scores, rows, lane_bits});
+  launch_blocks(blocks, Forward{scores, rows, lane_bits});
 }
 
 }  // namespace attending
 
 void weigh(const Scores& scores) {
-  with_wide_float(scores.dtype, [&](auto zero) {
-    using namespace attending;
-    scores.grads ? run<Weigh<decltype(zero), true>>(scores) : run<Weigh<decltype(zero), false>>(scores);
-  });
+  if (scores.dtype == c10::kDouble) return attending::run<double, 1>(scores);
+  scores.columns % 4 == 0 ? attending::run<float, 4>(scores) : attending::run<float, 1>(scores);
 }
 
 }  // namespace ragged::RAGGED_GRID

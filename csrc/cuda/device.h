@@ -101,6 +101,15 @@ RAGGED_DEVICE float quick_divide(float a, float b) {
   return __fdividef(a, b);
 }
 
+// Its error grows with |x|, about as fast as the one that comes from rounding x.
+RAGGED_DEVICE float quick_exp(float x) {
+  return __expf(x);
+}
+
+RAGGED_DEVICE double quick_exp(double x) {
+  return exp(x);
+}
+
 template <class T>
 RAGGED_DEVICE void atomic_add(T* address, T value) {
   atomicAdd(address, value);

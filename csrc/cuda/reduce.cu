@@ -65,7 +65,10 @@ struct ExtremeAt : Along<A, LargestAt<A, Row>, Writes::kItems> {
   int64_t* indices;
 
   RAGGED_DEVICE State add(const State& best, A x, A, int64_t row) const {
-    return best + State{{turned(x, smallest)}, static_cast<Row>(row)};
+    // A thread's rows come in order, so a later one must beat the best.
+    const Largest<A> own{turned(x, smallest)};
+    const bool wins = own.beats(best.best) || best.row == State::none().row;
+    return {{wins ? own.value : best.best.value}, wins ? static_cast<Row>(row) : best.row};
   }
   RAGGED_DEVICE void finish(const State& found, const Column& column) const {
     this->out.set(column.place, turned(found.best.value, smallest));

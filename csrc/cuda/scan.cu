@@ -16,7 +16,7 @@ struct Softmax : Along<A, SumOfExp<A>, Writes::kRows> {
     return {state.peak, (log ? std::log(state.sum) : 1 / state.sum) + (state.peak - state.peak)};
   }
   RAGGED_DEVICE A map(const Summary& all, A x, A) const {
-    return log ? x - all.peak - all.norm : std::exp(x - all.peak) * all.norm;
+    return log ? x - all.peak - all.norm : quick_exp(x - all.peak) * all.norm;
   }
 };
 

@@ -62,9 +62,7 @@ struct Largest {
 
   static RAGGED_DEVICE Largest none() { return {kLowest<A>}; }
   static RAGGED_DEVICE Largest of(A x) { return {x}; }
-  RAGGED_DEVICE bool beats(const Largest& other) const {
-    return value > other.value || (value != value && other.value == other.value);
-  }
+  RAGGED_DEVICE bool beats(const Largest& other) const { return !(value <= other.value) && other.value == other.value; }
   RAGGED_DEVICE Largest operator+(const Largest& other) const {
     return {value >= other.value || value != value ? value : other.value};
   }
@@ -79,7 +77,7 @@ struct SumOfExp {
   static RAGGED_DEVICE SumOfExp of(A x) { return {x, 1}; }
   // What the sum of the one with the lower peak is multiplied by.
   RAGGED_DEVICE A shrink(const SumOfExp& other) const {
-    return std::exp(peak == other.peak ? A(0) : -std::abs(peak - other.peak));
+    return quick_exp(peak == other.peak ? A(0) : -std::abs(peak - other.peak));
   }
   RAGGED_DEVICE SumOfExp operator+(const SumOfExp& other) const {
     const A factor = shrink(other);

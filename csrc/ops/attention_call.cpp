@@ -29,8 +29,11 @@ WeightingOf::WeightingOf(const AttentionCall& call) {
     blocks_ = starts, kept_.push_back(starts.tensor);
   }
   if (call.mask) {
-    const bool is_bool = call.mask->scalar_type() == at::kBool;
-    w.mask = pairs_of(kept_.emplace_back(is_bool ? *call.mask : converted(*call.mask, wide_type(call.query))));
+    // The kernel for buckets also reads the half types.
+    const auto dtype = call.mask->scalar_type();
+    const bool is_read =
+        dtype == at::kBool || (dtype == call.query.scalar_type() && On(call.query.device())->attention.weigh);
+    w.mask = pairs_of(kept_.emplace_back(is_read ? *call.mask : converted(*call.mask, wide_type(call.query))));
   }
   constexpr int64_t kOpen = int64_t{1} << 61;
   w.left = call.left < 0 ? kOpen : lesser(call.left, kOpen);
@@ -44,8 +47,7 @@ WeightingOf::WeightingOf(const AttentionCall& call) {
 
 Pairs WeightingOf::pairs_of(const Tensor& given) const {
   const Tensor tensor = blocks_.starts.data ? given.unsqueeze(-2).unsqueeze(-4) : given;
-  const bool is_bool = tensor.scalar_type() == at::kBool;
-  Pairs pairs{const_cast<void*>(tensor.const_data_ptr()), is_bool, {}, {}, blocks_, described.keys};
+  Pairs pairs{const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type(), {}, {}, blocks_, described.keys};
   for (int d = 0; d < 4; ++d) {
     pairs.sizes[d] = tensor.size(d - 4);
     pairs.strides[d] = tensor.size(d - 4) == 1 ? 0 : tensor.stride(d - 4);

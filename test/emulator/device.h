@@ -91,6 +91,11 @@ inline float quick_divide(float a, float b) {
   return a / b;
 }
 
+template <class A>
+A quick_exp(A x) {
+  return std::exp(x);
+}
+
 template <class T>
 void atomic_add(T* address, T value) {
   *address += value;

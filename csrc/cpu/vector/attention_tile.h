@@ -71,7 +71,7 @@ class ScoreTile {
   // Fills `scores` for `count` of the item's `keys`, from `key` on.
   void score(const Matrix<T>& keys, int64_t key, int64_t count) {
     gemm(count, a_.width, span, keys.from(key, 0), {query_, span, 1}, scores, span, false);
-    if (a_.mask.data) a_.mask.is_bool ? apply_mask<bool>(key, count) : apply_mask<T>(key, count);
+    if (a_.mask.data) a_.mask.dtype == c10::kBool ? apply_mask<bool>(key, count) : apply_mask<T>(key, count);
     for (int64_t j = 0; j < count; ++j) {
       const int64_t lowest = key + j - a_.right - first_, highest = key + j + a_.left - first_;
       if (lowest <= 0 && highest >= queries - 1) continue;
