@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException as DataDe
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
+from torch.nested._internal.nested_tensor import NestedTensor, get_tensor_symint
 from torch.utils import _pytree
 
 # Inside a rule, calls on a RaggedTensor must not come back to the rules.
@@ -37,6 +38,8 @@ backward_pass_id = torch._C._current_graph_task_id
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 # The compiler passes one of these to __torch_function__ for checkpointing.
 HigherOrderOperator = torch._ops.HigherOrderOperator
+# The class of torch.nested's jagged layout.
+JaggedTensor = NestedTensor
 # For a change that gives a tensor another history, but the same values.
 keeping_version = torch.autograd._unsafe_preserve_version_counter
 # nn.DataParallel copies a module by this method, which would leave a replaced forward bound to the original.
@@ -157,6 +160,13 @@ def traced_line() -> tuple[str, str]:
 def jagged_dim_of(tensor: Any) -> int:
     """torch's jagged tensors have no public way to ask."""
     return tensor._ragged_idx
+
+
+def name_ragged_size(offsets: Tensor) -> Tensor:
+    """torch keeps a symbol for the offsets of each of its jagged tensors, and libraries look it up."""
+    if not is_compiling():
+        get_tensor_symint(offsets)
+    return offsets
 
 
 def run_eagerly(function: Any) -> Any:

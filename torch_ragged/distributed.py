@@ -9,9 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import ops
+from ._private import with_rules
 from .tensor import RaggedTensor, nested_tensor_from_jagged
+from .tensor.functions import as_ours
+from .tensor.registry import RULES, Function
 
 __all__ = ["all_gather", "all_to_all"]
+
+_INTO_ONE_BUFFER = {"all_gather_into_tensor", "all_gather_single"}  # by release of torch
 
 
 class _Header(NamedTuple):
@@ -74,6 +79,7 @@ def _header(batch: Any, counts: list[int] | None, ranks: int) -> _Header:
 
 
 def _send(name: str, batch: RaggedTensor, counts: list[int] | None, group: Any) -> tuple[RaggedTensor, list[int]]:
+    batch = as_ours(batch)
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     headers: list[Any] = [None] * ranks
     dist.all_gather_object(headers, own := _header(batch, counts, ranks), group)
@@ -103,3 +109,26 @@ def _send(name: str, batch: RaggedTensor, counts: list[int] | None, group: Any) 
         lengths = _Exchange.apply(lengths, list(own.items), items, group)
         rows = _Exchange.apply(rows, list(own.rows), received, group)
     return nested_tensor_from_jagged(rows.movedim(0, dim - 1), lengths=lengths, jagged_dim=dim), items
+
+
+def _gather_into_list(
+    func: Function, tensor_list: list[Tensor], tensor: RaggedTensor, group: Any = None, async_op: bool = False
+) -> None:
+    """``torch.distributed.all_gather``. No rank knows the others' lengths, so the list gets new tensors."""
+    if async_op or len(tensor_list) != dist.get_world_size(group):
+        raise ValueError("all_gather: a RaggedTensor needs async_op=False, and a list with an entry for each rank.")
+    with with_rules():
+        gathered, counts = _send("all_gather", tensor.detach(), None, group)
+        tensor_list[:] = gathered.split(counts)
+
+
+def _refuse_one_buffer(func: Function, *args: Any, **kwargs: Any) -> None:
+    raise TypeError(
+        f"{func.__name__} needs equal sizes on all ranks, so it takes no RaggedTensor. Use "
+        "torch_ragged.distributed.all_gather, or with accelerate, gather_for_metrics(list(x), use_gather_object=True)."
+    )
+
+
+if dist.is_available():
+    RULES[dist.all_gather] = _gather_into_list
+    RULES.update({vars(dist)[name]: _refuse_one_buffer for name in _INTO_ONE_BUFFER & vars(dist).keys()})

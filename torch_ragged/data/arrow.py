@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import ops
 from ..tensor import RaggedTensor, nested_tensor_from_jagged
+from ..tensor.functions import as_ours
 
 
 def from_arrow(array: Any, *, copy: bool | None = None) -> RaggedTensor:
@@ -100,6 +101,7 @@ def to_arrow(batch: RaggedTensor) -> Any:
     """A large list array, with fixed-size lists for the dims of a row. It shares contiguous values on the CPU."""
     import pyarrow as pa
 
+    batch = as_ours(batch)
     if not isinstance(batch, RaggedTensor) or batch.ragged_dim != 1 or batch._structure.batch_dim != 0:
         raise TypeError("to_arrow: expected a RaggedTensor that is ragged on dim 1 alone.")
     values = batch.values()

@@ -44,9 +44,9 @@ def is_machinery(module: str) -> bool:
     return module.startswith(_NEED_PADDED_SIZES)
 
 
-def asking_module() -> str:
-    """The module whose code made the call that is being dispatched."""
-    frame: Any = sys._getframe(1)
+def asking_module(depth: int = 0) -> str:
+    """The module whose code made the call that is being dispatched, or that is ``depth`` calls above the caller."""
+    frame: Any = sys._getframe(1 + depth)
     while frame.f_back and frame.f_code.co_name in ("__torch_function__", "with_lengths"):  # ours, and those of modes
         frame = frame.f_back
     # Generated code has no module. It is the compiler's if that runs it, unless it is a user's function from eval.

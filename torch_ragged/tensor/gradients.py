@@ -12,6 +12,7 @@ from .._private import is_fake
 from .arguments import Args, Kwargs, leaves, mapped, written_by
 from .batch import Batch, is_ragged, wrap
 from .blocks import with_last
+from .dispatch import asking_module
 from .errors import running, unsupported
 from .number import Items
 from .operands import Frame
@@ -23,6 +24,10 @@ from .type import DenseView, RaggedTensor, Wrapper
 aten = torch.ops.aten
 _SERVED = {aten.add, aten.add_, aten.alias, aten.clone, aten.copy_, aten.detach, aten._to_copy, aten.isnan}
 _SERVED |= {aten.empty_like, aten.ones_like, aten.zeros_like}
+_JAGGED_CAME_FIRST = (
+    "One of torch's nested tensors comes before a RaggedTensor among the operands, so torch serves the call, and "
+    "cannot. Convert it with torch_ragged.as_nested_tensor, which does not copy."
+)
 
 
 @contextlib.contextmanager
@@ -75,6 +80,8 @@ def as_tangent(x: Wrapper) -> Wrapper:
 def below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if any(type(x) is DenseView and x._source is not None for x in written_by(func, args, kwargs)):
         raise unsupported(func, "in place, on a slice of a ragged dim and past __torch_function__,")
+    if asking_module(2).startswith("torch.nested"):
+        raise RuntimeError(_JAGGED_CAME_FIRST)
     first: Any = args[0] if args else None
     for view in leaves((args, kwargs)):
         if type(view) is DenseView and view._source is not None and not is_fake(view._rows):

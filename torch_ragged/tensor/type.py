@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._private import as_plain_tensors, run_eagerly, without_modes
+from .._private import JaggedTensor, as_plain_tensors, run_eagerly, without_modes
 from ..ops._common import Number, Side
 from .arguments import Args, Kwargs
 from .dispatch import asking_module, dispatch, is_machinery
 from .errors import unsupported
+from .jagged import JaggedAccessors, asks_for_gaps
 from .registry import RULES, SIZE_QUERIES, Function, step
 
 
@@ -93,7 +94,7 @@ class Wrapper(Tensor):
         return vars(self)[name]
 
 
-class RaggedTensor(Wrapper):
+class RaggedTensor(JaggedAccessors, Wrapper):  # type: ignore[misc]
     """A batch whose items differ in size along one dim or several.
 
     A function gives what it would give on each item alone. Build one with ``nested_tensor``, ``as_nested_tensor`` or
@@ -107,8 +108,11 @@ class RaggedTensor(Wrapper):
             from . import tracing
 
             return tracing.call(func, args, kwargs or {})
-        if len(types) > 1 and DenseView in types:
-            return NotImplemented
+        if len(types) > 1:
+            if DenseView in types:
+                return NotImplemented
+            if JaggedTensor in types:
+                return RULES["with torch's jagged"](func, args, kwargs or {})
         if func in SIZE_QUERIES and is_machinery(asking_module()):
             with as_plain_tensors():
                 return func(*args, **(kwargs or {}))
@@ -118,10 +122,9 @@ class RaggedTensor(Wrapper):
         """Serves one of the methods below as one of torch's."""
         return self.__torch_function__(method, (), (self, *args), kwargs)
 
-    @property
-    def is_nested(self) -> bool:  # type: ignore[override]
-        """False, since torch's own code rejects any other tensor that claims it. Use ``torch_ragged.is_nested``."""
-        return False
+    def _is_batch(self) -> bool:
+        """Inside per_item, it stands for one dense item."""
+        return self.layout == torch.jagged
 
     @property
     def ragged_dim(self) -> Any:
@@ -140,7 +143,7 @@ class RaggedTensor(Wrapper):
 
     def lengths(self) -> Tensor:
         """The length of each item. With several ragged dims, a row for each item with its size on each."""
-        return self._own(RaggedTensor.lengths)
+        return None if asks_for_gaps() else self._own(RaggedTensor.lengths)  # type: ignore[return-value]
 
     def with_values(self, values: Tensor) -> "RaggedTensor":
         """A batch with these lengths and other values."""
