@@ -1,6 +1,7 @@
 """To and from Arrow's list arrays. Needs ``pyarrow``."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,15 @@ from torch import Tensor
 from .. import ops
 from ..tensor import RaggedTensor, nested_tensor_from_jagged
 from ..tensor.functions import as_ours
+from ..tensor.levels import has_levels
+from ..tensor.reading import as_dims
 
 
-def from_arrow(array: Any, *, copy: bool | None = None) -> RaggedTensor:
-    """The batch of a list array, whole, sliced or chunked. Lists within the lists must have one size, and are its rows.
+def from_arrow(array: Any, *, copy: bool | None = None, jagged_dim: tuple[int, ...] | None = None) -> RaggedTensor:
+    """The batch of a list array, whole, sliced or chunked.
+
+    Lists within the lists are its rows if they have one size, and else a nested level. ``jagged_dim=(1, 2)`` makes them
+    a level whatever their sizes, and ``(1,)`` never.
 
     It shares the memory of a single chunk, except of booleans. Read-only memory, such as a mapped file, is copied,
     since writing to it would crash: ``copy=False`` shares that too, and ``copy=True`` shares nothing.
@@ -22,27 +28,67 @@ def from_arrow(array: Any, *, copy: bool | None = None) -> RaggedTensor:
 
     if not isinstance(array, pa.Array | pa.ChunkedArray) or not _is_list(array.type):
         raise TypeError(f"from_arrow: expected an array of lists, but got {getattr(array, 'type', type(array))}.")
+    if jagged_dim is not None and list(as_dims(jagged_dim)) != list(range(1, len(as_dims(jagged_dim)) + 1)):
+        raise ValueError(f"from_arrow: jagged_dim must count from 1, as (1, 2) does, but is {jagged_dim}.")
+    levels = _ragged_levels(array) if jagged_dim is None else len(as_dims(jagged_dim))
+    return _from_lists(array, levels, copy, lambda row: row)
+
+
+def _ragged_levels(array: Any) -> int:
+    """Down to the last one whose lists differ in size."""
+    import pyarrow.compute as pc
+
+    levels, depth = 1, 1
+    while isinstance(array.type, _plain_lists()) and isinstance(array.type.value_type, _plain_lists()):
+        array, depth = pc.list_flatten(array), depth + 1
+        levels = depth if pc.count_distinct(pc.list_value_length(array)).as_py() > 1 else levels
+    return levels
+
+
+def _from_lists(array: Any, levels: int, copy: bool | None, users_row: Callable[[int], int]) -> RaggedTensor:
+    """``users_row`` gives, for a row of ``array``, the row of the user's array that holds it."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if levels > 1:
+        if not isinstance(array.type, _plain_lists()) or not _is_list(array.type.value_type):
+            raise TypeError(f"from_arrow: jagged_dim names more levels than the type {array.type} has.")
+        if array.null_count:
+            raise ValueError(f"from_arrow: row {users_row(pc.index(array.is_null(), True).as_py())} holds a null.")
+        sizes = pc.list_value_length(array).to_numpy().astype(np.int64)
+        lower = _from_lists(
+            pc.list_flatten(array),
+            levels - 1,
+            copy,
+            lambda row: users_row(int(sizes.cumsum().searchsorted(row, "right"))),
+        )
+        return nested_tensor_from_jagged(lower, lengths=torch.from_numpy(sizes))
     if isinstance(array, pa.ChunkedArray):
         chunks = [chunk for chunk in array.chunks if len(chunk)] or [pa.array([], array.type)]
     else:
         chunks = [array]
     firsts = np.cumsum([0, *map(len, chunks)])
-    parts = [_read(chunk, first, len(chunks) == 1 and copy) for chunk, first in zip(chunks, firsts, strict=False)]
+    parts = [
+        _read(chunk, first, users_row, len(chunks) == 1 and copy) for chunk, first in zip(chunks, firsts, strict=False)
+    ]
     if len(parts) == 1:
         return nested_tensor_from_jagged(parts[0][0], lengths=parts[0][1])
     values = [rows for rows, _ in parts if len(rows)] or [parts[0][0]]
     return nested_tensor_from_jagged(ops.cat(values), lengths=ops.cat([lengths for _, lengths in parts]))
 
 
-def _is_list(kind: Any) -> bool:
+def _plain_lists() -> tuple[Any, ...]:
     import pyarrow as pa
 
-    lists = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
-    return isinstance(getattr(kind, "storage_type", kind), lists)
+    return pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 
 
-def _read(chunk: Any, first_row: int, copy: bool | None) -> tuple[Tensor, Tensor]:
-    """The values and lengths of one chunk."""
+def _is_list(kind: Any) -> bool:
+    return isinstance(getattr(kind, "storage_type", kind), _plain_lists())
+
+
+def _read(chunk: Any, start: int, users_row: Callable[[int], int], copy: bool | None) -> tuple[Tensor, Tensor]:
+    """The values and lengths of one chunk, whose first row is row ``start`` of its array."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -50,8 +96,8 @@ def _read(chunk: Any, first_row: int, copy: bool | None) -> tuple[Tensor, Tensor
 
     def row_number(element: int) -> int:
         if lengths is None:
-            return first_row + element
-        return first_row + int(lengths.cumsum().searchsorted(element // int(np.prod(row)), "right"))
+            return users_row(start + element)
+        return users_row(start + int(lengths.cumsum().searchsorted(element // int(np.prod(row)), "right")))
 
     tensor_type = None
     while True:
@@ -102,6 +148,8 @@ def to_arrow(batch: RaggedTensor) -> Any:
     import pyarrow as pa
 
     batch = as_ours(batch)
+    if has_levels(batch):
+        return pa.LargeListArray.from_arrays(batch.offsets().long().numpy(force=True), to_arrow(batch.values()))
     if not isinstance(batch, RaggedTensor) or batch.ragged_dim != 1 or batch._structure.batch_dim != 0:
         raise TypeError("to_arrow: expected a RaggedTensor that is ragged on dim 1 alone.")
     values = batch.values()

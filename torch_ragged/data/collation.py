@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from ..tensor import nested_tensor
+from ..tensor.reading import ragged_dims_of_lists
 
 Dims = Mapping[str, int | tuple[int, ...] | None]
+_UNNAMED = object()
 
 
 def collate(samples: Sequence[Any], jagged_dims: Dims | None = None) -> Any:
@@ -24,6 +26,8 @@ def collate(samples: Sequence[Any], jagged_dims: Dims | None = None) -> Any:
     A field's type decides what it becomes, and never its lengths: a tensor, array or list of numbers becomes a
     RaggedTensor on dim 1, a number a dense tensor, and anything else a list. ``jagged_dims`` gives fields other ragged
     dims, or None to stack them densely. It names them by path, such as ``"image"``, ``"0"`` or ``"target.boxes"``.
+
+    The exception is a list of lists or of tensors. If those differ in length, it gets nested levels.
     """
     if len(samples) == 0:
         raise ValueError("collate: samples is empty, so the fields are unknown.")
@@ -56,12 +60,16 @@ def _joined(samples: list[Any], path: str, dims: Dims, unused: set[str]) -> Any:
         return batch
     unused.discard(path)
     try:
-        return _leaf(samples, dims.get(path, 1))
+        return _leaf(samples, dims.get(path, _UNNAMED))
     except (RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
             f"collate: cannot join {f'the field {path!r}' if path else 'the samples'}: {error} "
             "Name other ragged dims in jagged_dims, and hold fields in a tuple and not a list."
         ) from error
+
+
+def _holds_nothing(lists: list[Any]) -> bool:
+    return all(isinstance(part, list) and _holds_nothing(part) for part in lists)
 
 
 def _leaf(samples: list[Any], dims: Any) -> Any:
@@ -78,7 +86,10 @@ def _leaf(samples: list[Any], dims: Any) -> Any:
     )
     if not numeric:
         return samples
-    if isinstance(first, list) and isinstance(element, Tensor | np.ndarray):
+    if dims is _UNNAMED:
+        dims = ragged_dims_of_lists(samples)[0] if isinstance(first, list) else 1
+    has_levels = isinstance(dims, tuple) and dims[0] == 1 and len(dims) > 1
+    if isinstance(first, list) and isinstance(element, Tensor | np.ndarray) and not has_levels:
         rows = default_collate(list(itertools.chain.from_iterable(samples)))
         samples = list(rows.split(list(map(len, samples))))
     elif not isinstance(first, list) and getattr(first, "ndim", 0) == 0:
@@ -88,6 +99,6 @@ def _leaf(samples: list[Any], dims: Any) -> Any:
     # Lists that are all empty show no dtype. As int64 they can index, and they promote to any other.
     return nested_tensor(
         samples,
-        dtype=torch.int64 if isinstance(samples[0], list) and not any(map(len, samples)) else None,
+        dtype=torch.int64 if isinstance(samples[0], list) and _holds_nothing(samples) else None,
         jagged_dim=dims,
     )

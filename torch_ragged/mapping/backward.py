@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from .._extension import _C
 from .._private import as_plain_tensors, takes_ragged_gradient, without_modes
 from ..tensor.aliasing import shared_by_items
-from ..tensor.batch import Batch, is_ragged
+from ..tensor.batch import Batch, is_any_ragged
 from ..tensor.gradients import running_for
 from ..tensor.type import RaggedTensor
 from .looping import split_into_items
@@ -38,10 +38,10 @@ def _backward(run: Any, reference: Any, *grads: Any) -> tuple[Any, ...]:
         for place, is_needed in enumerate(node.needs_input_grad[: len(results)]):
             is_own, grad = is_needed and takes_ragged_gradient(*next(edges)), results[place]
             if not is_needed or not isinstance(grad, Tensor):
-                results[place] = None if is_ragged(grad) else grad
+                results[place] = None if is_any_ragged(grad) else grad
             elif not is_own:  # the items share this input
-                results[place] = Batch.of(grad).rows.sum(0) if is_ragged(grad) else grad * copies
-            elif not is_ragged(grad):
+                results[place] = Batch.of(grad).rows.sum(0) if is_any_ragged(grad) else grad * copies
+            elif not is_any_ragged(grad):
                 results[place] = shared_by_items(grad, items)
     return tuple(results)
 

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from .._private import is_compiling
-from ..tensor.batch import Batch, is_ragged, plain, wrap
+from ..tensor.batch import Batch, is_any_ragged, plain, wrap
 from ..tensor.blocks import with_last
 from ..tensor.checks import expected, known
-from ..tensor.constructors import as_nested_tensor
+from ..tensor.functions import as_ours
 from ..tensor.gradients import running_for
 from ..tensor.items import item_at, picked
 from ..tensor.length import Length, Real
+from ..tensor.levels import Levels
 from ..tensor.number import Items, Number
 from ..tensor.structure import Structure
 
@@ -39,8 +40,8 @@ def as_batches(arguments: Sequence[Any]) -> tuple[list[Any], int]:
 
 
 def _as_batch(x: Tensor) -> Batch:
-    x = as_nested_tensor(x) if not is_ragged(x) and x.is_nested else x
-    if not is_ragged(x):
+    x = as_ours(x)
+    if not is_any_ragged(x):
         if x.layout != torch.strided:
             raise TypeError(f"per_item: cannot split a tensor of layout {x.layout}. Close over it, or make it dense.")
         return Batch(plain(x), Structure(Items(x.shape[0], x.device)))
@@ -70,6 +71,8 @@ class Translator:
 
     def batch(self, batch: Batch) -> Batch:
         structure = batch.structure
+        if isinstance(structure, Levels):
+            return Batch(batch.rows, structure.with_outer(self.batch(Batch(batch.rows, structure.outer)).structure))
         result = Structure(self.items, tuple(map(self.length, structure.lengths)), structure.dims, structure.batch_dim)
         if len(structure.dims) > 1:
             with running_for(self.items):  # hidden lengths do not multiply outside their run
@@ -79,6 +82,8 @@ class Translator:
 
 def as_item_of_one(batch: Batch) -> Batch:
     """The batch dim becomes a dense dim of size 1."""
+    if isinstance(batch.structure, Levels):
+        return Batch(batch.rows, batch.structure.placed(1, None))
     return batch.item().unsqueezed(0)
 
 
@@ -90,12 +95,14 @@ def hidden(argument: Any, translator: Translator) -> Any:
     return wrap(batch.rows, batch.structure)
 
 
-def for_group(argument: Any, index: Tensor) -> Any:
-    """Some of the items of a Number, or of a Batch without a batch dim. A size that they share becomes a plain one."""
+def for_group(argument: Any, index: Tensor, stays_ragged: bool) -> Any:
+    """Some of the items of a Number, or of a Batch without a batch dim. A size that they share may become plain."""
     if isinstance(argument, Number):
         chosen = (Real if isinstance(argument, float) else Length)(Items(len(index)), argument.on_host()[index])
         return chosen if chosen.common_value() is None else chosen.common_value()
     batch = picked(argument, index)
+    if stays_ragged:
+        return batch
     for dim, length in zip(batch.structure.dims, batch.structure.lengths, strict=True):
         if (size := length.common_value()) is not None:
             batch = with_last(batch, [dim]).narrowed(size)
@@ -116,9 +123,9 @@ def as_result(value: Any, translator: Translator) -> Any:
         return Batch(value.each.clone(), Structure(items, batch_dim=None))
     if not isinstance(value, Tensor):
         return value
-    if is_ragged(value) and value._structure.hidden:  # type: ignore[attr-defined]
+    if is_any_ragged(value) and value._structure.hidden:  # type: ignore[attr-defined]
         return translator.batch(Batch.of(value))
-    if is_ragged(value) or value.is_nested or value.layout != torch.strided or value.is_quantized:
+    if is_any_ragged(value) or value.is_nested or value.layout != torch.strided or value.is_quantized:
         raise TypeError(
             "per_item: each item's result must be a plain dense tensor, but one is ragged, sparse or quantized."
         )
@@ -131,5 +138,7 @@ def as_result(value: Any, translator: Translator) -> Any:
 
 def revealed(batch: Batch) -> Batch:
     """A first dim of size 1 is the item's batch dim. A result without one, such as a loss, gains one."""
+    if isinstance(batch.structure, Levels):
+        return Batch(batch.rows, batch.structure.placed(1, 0))
     has_batch_dim = batch.dim() > 0 and batch.is_dense(0) and known(batch.rows.shape[1] == 1)
     return (batch.squeezed([0]) if has_batch_dim else batch).with_batch(0)

@@ -1,6 +1,7 @@
 """Calls a per_item function: on the whole batch, and again on groups of items where they disagree."""
 
 import collections
+import contextlib
 import functools
 import traceback
 from collections.abc import Callable
@@ -9,16 +10,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._private import has_memory, memory_id, run_eagerly, version_of, with_rules, without_modes
+from .._private import (
+    has_memory,
+    innermost_mode,
+    memory_id,
+    run_eagerly,
+    version_of,
+    with_rules,
+    without_innermost_mode,
+    without_modes,
+)
 from ..tensor.aliasing import WriteToShared, first_origin
 from ..tensor.arguments import Args, Kwargs
-from ..tensor.batch import Batch, is_ragged
+from ..tensor.batch import Batch, is_any_ragged, is_ragged
 from ..tensor.errors import Disagreement, Refused, is_library, running, user_line
 from ..tensor.gradients import running_for
+from ..tensor.levels import has_levels
 from ..tensor.number import Items, Number, Unhashable
 from . import boundary
 from .backward import serve_backward
 from .containers import Contents, overwrite
+from .descending import from_level_below, to_level_below
 from .looping import ItemFailed
 from .mode import Run
 from .results import Outcome, joined_result
@@ -32,13 +44,14 @@ class Group(NamedTuple):
     arguments: list[Any]
     draws: list[Any]
 
-    def part(self, places: list[int], draws: list[Any]) -> "Group":
+    def part(self, places: list[int], draws: list[Any], stays_ragged: bool) -> "Group":
         index = torch.tensor(places, device="cpu")
 
         def part_of(x: Any) -> Any:
             if not isinstance(x, Batch | Number):
                 return x
-            return boundary.alone(x, places[0]) if len(places) == 1 else boundary.for_group(x, index)
+            is_plain = len(places) == 1 and not stays_ragged
+            return boundary.alone(x, places[0]) if is_plain else boundary.for_group(x, index, stays_ragged)
 
         return Group([self.numbers[i] for i in places], list(map(part_of, self.arguments)), list(map(part_of, draws)))
 
@@ -48,13 +61,34 @@ def call_eagerly(function: Callable[..., Any], settings: Settings, args: Args, k
     with without_modes():
         contents = Contents((args, kwargs))
         given = list({id(x): x for x in contents.leaves if boundary.is_split(x)}.values())
-        is_nested = running.items is not None and not any(is_ragged(x) and not x._structure.hidden for x in given)
-    if is_nested:
+        has_a_batch = any(is_any_ragged(x) and not x._structure.hidden for x in given)
+        model = next((x for x in given if has_levels(x) and x._structure.hidden), None)
+    if model is not None:
+        result, changed = _on_level_below(function, settings, contents, given, model)
+    elif running.items is not None and not has_a_batch:
         return _within_an_item(function, contents)
-    result, changed = _Call(function, settings, contents, given).result()
+    else:
+        result, changed = _Call(function, settings, contents, given).result()
     for place, value in changed.items():
         overwrite([*args, *kwargs.values()][place], value)
     return result
+
+
+def _on_level_below(
+    function: Callable[..., Any], settings: Settings, contents: Contents, given: list[Any], model: Any
+) -> Any:
+    """Inside another per_item, whose item ``model`` is a batch. That call need not see what this one does."""
+    run, lower = innermost_mode(), dict(zip(map(id, given), to_level_below(model, given), strict=True))
+    with contextlib.ExitStack() as aside:
+        if isinstance(run, Run):
+            aside.enter_context(without_innermost_mode())
+            aside.enter_context(run.serving_checkpoints())
+        arguments = Contents(contents.mapped(lambda x: lower.get(id(x), x)))
+        call = _Call(function, settings, arguments, list(filter(boundary.is_split, lower.values())))
+        results = Contents(call.result(), any_tensor=True)
+    if isinstance(run, Run) and call.step_for_all:
+        run.take_once("a per_item call with " + call.step_for_all, user_line())
+    return results.rebuilt(iter(from_level_below(model, results.leaves)))
 
 
 def _within_an_item(function: Callable[..., Any], contents: Contents) -> Any:
@@ -90,6 +124,9 @@ class _Call:
             self.batches, self.count = boundary.as_batches(given)
         self.function, self.contents, self.given = function, contents, given
         self.state = CallState(settings, self.count)
+        self.step_for_all: str | None = None
+        # An item that is a batch has no form as plain tensors, so even one alone stays hidden.
+        self.has_levels = any(map(has_levels, given))
 
     def result(self) -> tuple[Any, dict[int, Any]]:
         """Also gives the containers among the arguments that the function has changed, by their places."""
@@ -98,13 +135,14 @@ class _Call:
         try:
             outcomes = self._outcomes(Group(list(range(self.count)), arguments, []))
         finally:
+            self.step_for_all = self.state.step_for_all
             self.state.forget()
         with without_modes():
             return joined_result(outcomes, self.batches)
 
     def _outcomes(self, group: Group, is_alone: bool = False) -> list[Outcome]:
         with without_modes():
-            items = None if is_alone else Items(len(group.numbers), hidden=True)
+            items = None if is_alone and not self.has_levels else Items(len(group.numbers), hidden=True)
             run = Run(self.state, items, len(group.numbers) == self.count)
         try:
             return [self._run(run, group)]
@@ -134,6 +172,8 @@ class _Call:
             )
         if values is None:
             return self._outcomes(group, is_alone)
+        if is_alone and self.has_levels:
+            raise Refused(f"per_item cannot serve {what}, at {line}, on a batch with nested levels.")
         return self._after_split(group, run, values, f"the batch splits for {what}", str(line), may_be_an_error)
 
     def _raise_unless_items_may_run_alone(self, error: BaseException, line: str, group: Group, is_alone: bool) -> None:
@@ -161,7 +201,7 @@ class _Call:
         outcomes = []
         for chosen in places.values():
             with without_modes(), running_for(run.items or Items(0)):
-                part = group.part(chosen, run.draws.made)
+                part = group.part(chosen, run.draws.made, self.has_levels)
             outcomes += self._outcomes(part, is_alone=len(chosen) == 1)
         if has_several and may_be_an_error:
             state.settings.allow_loop(what, line)
@@ -202,7 +242,7 @@ class _Call:
                 x.serial: x for batch in self.batches if isinstance(batch, Batch) for x in batch.structure.lengths
             }
             outward.known = {own.serial: lengths[serial] for serial, own in reversed(inward.known.items())}
-        own = {place: x for place, x in enumerate(contents.leaves) if is_ragged(x) and has_memory(x._rows)}
+        own = {place: x for place, x in enumerate(contents.leaves) if is_any_ragged(x) and has_memory(x._rows)}
         for x in own.values():
             serve_backward(x, run)
         held = run.arguments | {memory_id(x._rows) for x in own.values() if x._source is None}

@@ -10,17 +10,19 @@ from .. import ops
 from .._private import assume, memory_id, tree_flatten, tree_unflatten, without_modes
 from ..tensor import tracing
 from ..tensor.arguments import Args, Kwargs
-from ..tensor.batch import Batch, is_ragged, wrap
+from ..tensor.batch import Batch, is_any_ragged, wrap
 from ..tensor.errors import Refused
 from ..tensor.gradients import running_for
 from ..tensor.items import joined, picked
 from ..tensor.length import Length
+from ..tensor.levels import has_levels
 from ..tensor.number import Items
 from ..tensor.structure import Structure
 from ..tensor.tracing import TracedLength, TracedSplit
 from ..tensor.type import RaggedTensor
 from . import boundary
 from .backward import serve_backward
+from .descending import from_level_below, has_level_below, to_level_below
 from .mode import Run
 from .nodes import Traced
 from .shares import LossShares
@@ -46,6 +48,8 @@ def _enter_group(anchor: RaggedTensor, tensors: list[Tensor], comparison: Any, s
     """For the items that agree with the longest one, or with ``sample`` 1 the shortest. Their numbers come first."""
     name, first, second = comparison
     outer = anchor._structure.items
+    if any(map(has_levels, tensors)):
+        raise Refused("per_item cannot compile a branch on which the items disagree, on a batch with nested levels.")
     if step := outer.run.call.step_for_all:
         raise Refused(f"per_item: the items disagree on a comparison of a length. They cannot split after {step}.")
     with without_modes(), running_for(outer):
@@ -83,7 +87,7 @@ def _join_groups(anchor: RaggedTensor, indices: list[Tensor], anchors: list[Any]
 def _leave(anchor: RaggedTensor, results: list[Any]) -> list[Tensor]:
     items = anchor._structure.items
     with without_modes(), running_for(items):
-        for x in filter(is_ragged, results):
+        for x in filter(is_any_ragged, results):
             serve_backward(x, items.run)
         outward = boundary.Translator(Items(items.count, items.device))
         batches = [boundary.revealed(boundary.as_result(x, outward)) for x in results]
@@ -130,6 +134,10 @@ def _results(function: Callable[..., Any], arguments: _Tree, anchor: Tensor, ten
 
 def call_traced(function: Callable[..., Any], args: Args, kwargs: Kwargs, shares_losses: bool) -> Any:
     arguments = _Tree((args, kwargs), 1)
-    anchor, *tensors = tracing.call(_enter, (arguments.tensors, shares_losses), {})
+    tensors, models = arguments.tensors, [x for x in arguments.tensors if has_level_below(x)]
+    if models:
+        tensors = tracing.call(to_level_below, (models[0], tensors), {})
+    anchor, *tensors = tracing.call(_enter, (tensors, shares_losses), {})
     results = _results(function, arguments, anchor, tensors)
-    return results.with_tensors(tracing.call(_leave, (anchor, results.tensors), {}))
+    tensors = tracing.call(_leave, (anchor, results.tensors), {})
+    return results.with_tensors(tracing.call(from_level_below, (models[0], tensors), {}) if models else tensors)

@@ -26,7 +26,7 @@ from .._private import (
 )
 from ..tensor.aliasing import WriteToShared, first_origin
 from ..tensor.arguments import Args, Kwargs, leaves, mapped, written_by
-from ..tensor.batch import is_ragged, plain, wrap
+from ..tensor.batch import is_any_ragged, plain, wrap
 from ..tensor.dispatch import apply_rule, asking_module
 from ..tensor.errors import Disagreement, Refused, Unsupported, name_of, running, unsupported, user_line
 from ..tensor.number import STALE, Items, Number
@@ -35,7 +35,7 @@ from ..tensor.rules import questions
 from ..tensor.rules.dense_views import with_lengths
 from ..tensor.rules.norms import BATCH_NORMS, spans_the_batch
 from ..tensor.structure import Structure
-from ..tensor.type import DenseView, RaggedTensor
+from ..tensor.type import DenseView, NestedRaggedTensor, RaggedTensor
 from . import drawing
 from .backward import GuardedNode, serve_backward
 from .looping import Loop, on_equal_items, split_into_items
@@ -93,13 +93,18 @@ class Run(TorchFunctionMode):
                 with as_plain_tensors():
                     return apply_rule(func, args, kwargs)
         if func == _GRAD_FN and asking_module().startswith("torch."):
-            return RaggedTensor.__torch_function__(func, types, args) if is_ragged(args[0]) else func(*args)
+            return args[0].__torch_function__(func, types, args) if is_any_ragged(args[0]) else func(*args)
+        if saved_tensor_hooks() is None:
+            return self._call(func, types, args, kwargs)
+        with self.serving_checkpoints():
+            return self._call(func, types, args, kwargs)
+
+    def serving_checkpoints(self) -> contextlib.AbstractContextManager[Any]:
+        """Checkpointing runs a part of the function again when it unpacks a tensor."""
         hooks = saved_tensor_hooks()
         if hooks is None or hooks == self.outer_hooks or not torch.is_grad_enabled():
-            return self._call(func, types, args, kwargs)
-        # Checkpointing runs a part of the function again when it unpacks a tensor.
-        with saved_tensors_hooks(hooks[0], functools.partial(self.later, hooks[1])):
-            return self._call(func, types, args, kwargs)
+            return contextlib.nullcontext()
+        return saved_tensors_hooks(hooks[0], functools.partial(self.later, hooks[1]))
 
     def _call(self, func: Function, types: Any, args: Args, kwargs: Kwargs) -> Any:
         if func in _SPECIAL:
@@ -114,8 +119,13 @@ class Run(TorchFunctionMode):
             and drawing.is_newly_seeded(kwargs.get("generator"))
         ):
             split_into_items(self.items, "a generator that has just been seeded")
-        if not self.has_items((args, kwargs) if kwargs else args):
+        if not (kind := self.has_items((args, kwargs) if kwargs else args)):
             result = self._on_shared(func, types, args, kwargs)
+        elif kind is NestedRaggedTensor:
+            with as_plain_tensors():
+                for target in written_by(func, args, kwargs):
+                    self._before_write(func, target)
+                return RULES["nested"](func, args, kwargs)
         else:
             if DenseView in types:
                 args, kwargs = mapped(plain, (args, kwargs))
@@ -136,26 +146,29 @@ class Run(TorchFunctionMode):
             if self.items is not None and not self.has_ended:  # a tensor that the items share would get the sum
                 split_into_items(self.items, "a backward pass")
         elif func is Tensor.register_hook and self.items is not None:
-            is_shared = not is_ragged(args[0]) and (self.shared.was_made(args[0]) or not args[0].is_leaf)
+            is_shared = not is_any_ragged(args[0]) and (self.shared.was_made(args[0]) or not args[0].is_leaf)
             if is_shared and not self.has_ended:
                 raise WriteToShared(args[0])  # so that the hook sees each item's own gradient
-            if is_ragged(args[0]):
+            if is_any_ragged(args[0]):
                 return (args[0], functools.partial(self.later, *args[1:], *kwargs.values())), {}
         return args, kwargs
 
-    def has_items(self, arguments: Any) -> bool:
-        """Also prepares the backward pass of those that a custom Function has made."""
-        found = False
+    def has_items(self, arguments: Any) -> type | None:
+        """The class whose rules serve them, if any differs by item.
+
+        Also prepares the backward pass of those that a custom Function has made.
+        """
+        found: type | None = None
         for leaf in leaves(arguments):
-            if type(leaf) is RaggedTensor:
+            if (kind := type(leaf)) is RaggedTensor or kind is NestedRaggedTensor:
                 if leaf._structure.hidden:
-                    found = True
+                    found = found if found is NestedRaggedTensor else kind
                     if not _C.is_following(leaf):
                         serve_backward(leaf, self)
             elif isinstance(leaf, Number) and leaf.items.hidden:
                 if leaf.items.are_stale:
                     raise Refused(STALE)
-                found = True
+                found = found or RaggedTensor
         return found
 
     def on_items(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -182,7 +195,7 @@ class Run(TorchFunctionMode):
         return self._without_rule(func, args, kwargs, self.items, reason)
 
     def _before_write(self, func: Function, target: Tensor) -> None:
-        if not is_ragged(target):
+        if not is_any_ragged(target):
             raise unsupported(func, "into a tensor that the items share") if is_compiling() else WriteToShared(target)
         rows = first_origin(target)._rows
         if self.arguments and has_memory(rows) and memory_id(rows) in self.arguments:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._private import has_memory, memory_id
 from ..tensor.aliasing import ReadOnly, dense_view
-from ..tensor.batch import Batch, is_ragged, wrap
+from ..tensor.batch import Batch, is_any_ragged, wrap
 from ..tensor.items import joined, picked
 from ..tensor.number import Items
 from ..tensor.structure import Structure
@@ -79,7 +79,7 @@ def joined_result(outcomes: list[Outcome], arguments: list[Any]) -> Any:
         if not any(place in outcome.slices for outcome in outcomes):
             return result
         source = ReadOnly("it is a slice of an argument or of another result of a per_item function")
-        if not is_ragged(result):
+        if not is_any_ragged(result):
             return dense_view(result, source)
         result._source = source
         return result

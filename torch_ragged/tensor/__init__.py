@@ -1,6 +1,6 @@
 """RaggedTensor: the type, its constructors and its rules."""
 
-from . import flattening, rules  # noqa: F401  (they fill the table of rules)
+from . import flattening, nested, rules  # noqa: F401  (they fill the table of rules)
 from .constructors import (
     as_nested_tensor,
     masked_select,

@@ -229,7 +229,7 @@ def note_write(x: Wrapper) -> Any:
                 and x.dtype == x._source.copy.dtype
             ):
                 x._source.pass_through_origin(x)
-    elif type(x) is RaggedTensor and x._structure.items.sources and (x._rows.requires_grad or is_compiling()):
+    elif type(x) is not DenseView and x._structure.items.sources and (x._rows.requires_grad or is_compiling()):
         # A custom Function takes a copy's history before it reads it, and a graph may return one unread.
         for source in filter(None, [each() for each in x._structure.items.sources]):
             if not in_custom_forward() and source.made_in == backward_pass_id():
@@ -257,7 +257,7 @@ def as_view(x: Wrapper, result: Batch, source: Any = None) -> Any:
     """Wraps rows that are a view of those of ``x``, or of the copy in ``source``."""
     source = source or x._source
     view = wrap(result.rows, result.structure)
-    if type(view) is not RaggedTensor:
+    if not isinstance(view, RaggedTensor):
         return dense_view(view, source)
     if source is not None:
         view._source = source

@@ -12,7 +12,7 @@ from .length import Length, Size
 from .number import STALE
 from .parts import new_wrapper
 from .structure import Structure
-from .type import DenseView, RaggedTensor, Wrapper
+from .type import DenseView, NestedRaggedTensor, RaggedTensor, Wrapper
 
 
 def unwrap(x: Wrapper) -> Tensor:
@@ -33,11 +33,8 @@ def plain(x: Any) -> Any:
 def wrap(rows: Tensor, structure: Structure) -> Any:
     """The tensor for users. A batch without a ragged dim is dense."""
     if structure.dims or structure.batch_dim is None:
-        return (
-            _C.wrap(RaggedTensor, rows, structure, True)
-            if type(rows) is Tensor
-            else new_wrapper(RaggedTensor, rows, structure)
-        )
+        kind = RaggedTensor if type(structure) is Structure else NestedRaggedTensor
+        return _C.wrap(kind, rows, structure, True) if type(rows) is Tensor else new_wrapper(kind, rows, structure)
     return rows.movedim(0, structure.batch_dim) if structure.batch_dim else rows
 
 
@@ -167,6 +164,11 @@ class Batch:
 
 def is_ragged(x: Any) -> bool:
     return type(x) is RaggedTensor
+
+
+def is_any_ragged(x: Any) -> bool:
+    """Also if it has nested levels, which only some rules may see."""
+    return isinstance(x, RaggedTensor)
 
 
 def first_structure(*arguments: Any) -> Structure:

@@ -11,10 +11,12 @@ from .. import ops
 from .._extension import _C
 from .._private import jagged_dim_of
 from ..ops._common import ragged
+from .aliasing import as_view
 from .batch import Batch, plain, wrap
 from .blocks import with_ragged
 from .checks import expected, require_all
 from .length import Length
+from .levels import covered
 from .number import Items
 from .reading import Device, Dims, as_dims, read_items
 from .structure import Structure
@@ -52,6 +54,7 @@ def nested_tensor(
     """Copies tensors, NumPy arrays or lists into a batch with no history.
 
     ``jagged_dim`` names the dim or dims on which the items differ, in case they happen to be equal. The batch is 0.
+    Items that are batches, or lists whose own lists differ in length, give nested levels.
     """
     _check_layout(layout)
     with torch.no_grad():
@@ -147,10 +150,15 @@ def nested_tensor_from_jagged(
 ) -> RaggedTensor:
     """A batch on ``values``, without a copy. With both ``offsets`` and ``lengths``, the rows in use are copied out.
 
-    ``max_seqlen`` becomes the padded size of the ragged dim, and spares a GPU a sync.
+    ``max_seqlen`` becomes the padded size of the ragged dim, and spares a GPU a sync. If ``values`` is a batch itself,
+    the offsets count its items, and the result has nested levels.
     """
     name, dim = "nested_tensor_from_jagged", 1 if jagged_dim is None else jagged_dim
-    if isinstance(values, RaggedTensor) or values.is_nested or not 1 <= dim <= values.dim():
+    if isinstance(values, RaggedTensor) or values.is_nested:
+        if dim != 1:
+            raise ValueError(f"{name}: with ragged values, jagged_dim must be 1, but is {dim}.")
+        return _on_ragged_values(as_nested_tensor(values), offsets, lengths, None, min_seqlen, max_seqlen)
+    if not 1 <= dim <= values.dim():
         raise ValueError(f"{name}: jagged_dim must be from 1 to the {values.dim()} dims of dense values, but is {dim}.")
     if values.layout != torch.strided:
         raise RuntimeError(f"{name}: values must be dense, but its layout is {values.layout}.")
@@ -183,6 +191,25 @@ def nested_tensor_from_jagged(
     if source is not None:
         batch._source = source
     return batch
+
+
+def _on_ragged_values(values: RaggedTensor, offsets: Any, lengths: Any, *options: Any) -> RaggedTensor:
+    every = torch.arange(values._structure.items.count, device=values.device)
+    numbers = nested_tensor_from_jagged(every, offsets, lengths, *options)
+    if offsets is not None and lengths is not None:
+        values = values[numbers.values()]  # type: ignore[assignment]
+    return with_level_below("nested_tensor_from_jagged", numbers._structure, values)
+
+
+def with_level_below(name: str, outer: Structure, values: RaggedTensor) -> RaggedTensor:
+    own = values._structure
+    if own.batch_dim != 0 or (outer.batch_dim, outer.dims) != (0, (1,)) or not expected(own.items.count == outer.total):
+        raise ValueError(
+            f"{name}: for nested levels, values must have a batch of {outer.total} items as dim 0, and the outer level "
+            f"must be dim 1. But values has shape {tuple(values.shape)}, and the ragged dims are {outer.dims}."
+        )
+    rows = Batch.of(values).rows
+    return covered(as_view(values, Batch(rows.view_as(rows), own)), outer)
 
 
 @constructor

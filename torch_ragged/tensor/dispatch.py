@@ -28,9 +28,14 @@ def apply_rule(func: Function, args: Args, kwargs: Kwargs | None) -> Any:
         args, kwargs = with_plain_numbers(func, (args, kwargs))
     if not kwargs:
         return rule(func, *args)
-    if not _ALIASES.keys().isdisjoint(kwargs):
-        kwargs = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
-    return rule(func, *args, **kwargs)
+    return rule(func, *args, **with_usual_names(kwargs))
+
+
+def with_usual_names(kwargs: Kwargs) -> Kwargs:
+    """torch also takes NumPy's names for some arguments."""
+    if _ALIASES.keys().isdisjoint(kwargs):
+        return kwargs
+    return {_ALIASES.get(name, name): value for name, value in kwargs.items()}
 
 
 def dispatch(func: Function, args: Args, kwargs: Kwargs | None = None) -> Any:

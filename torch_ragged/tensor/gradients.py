@@ -10,16 +10,17 @@ from torch import Tensor
 from .._extension import _C
 from .._private import is_fake
 from .arguments import Args, Kwargs, leaves, mapped, written_by
-from .batch import Batch, is_ragged, wrap
+from .batch import Batch, is_any_ragged, is_ragged, wrap
 from .blocks import with_last
 from .dispatch import asking_module
 from .errors import running, unsupported
+from .levels import Levels, for_level_below
 from .number import Items
 from .operands import Frame
 from .parts import attach_parts, new_wrapper, with_strides
 from .registry import step
 from .structure import Folded
-from .type import DenseView, RaggedTensor, Wrapper
+from .type import DenseView, Wrapper
 
 aten = torch.ops.aten
 _SERVED = {aten.add, aten.add_, aten.alias, aten.clone, aten.copy_, aten.detach, aten._to_copy, aten.isnan}
@@ -43,6 +44,10 @@ def running_for(items: Items) -> Iterator[None]:
 def rows_of_gradient(gradient: Any, structure: Any) -> Tensor:
     if type(structure) is Folded:
         return _C.unwrap(gradient) if type(gradient) is DenseView else gradient
+    if type(structure) is Levels:
+        with running_for(structure.items):
+            lower = for_level_below(gradient, structure, gradient.dim())
+        return rows_of_gradient(lower, structure.below)
     if is_ragged(gradient) and sorted(gradient._structure.dims) != sorted(structure.dims) and not structure.hidden:
         raise RuntimeError(
             f"The gradient of a RaggedTensor must be ragged on dims {structure.dims}, "
@@ -87,8 +92,8 @@ def below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
         if type(view) is DenseView and view._source is not None and not is_fake(view._rows):
             view._source.refresh()  # torch.tensor(view) comes here directly
     args, kwargs = mapped(lambda x: x._rows.detach() if type(x) is DenseView else x, (args, kwargs))
-    if not any(map(is_ragged, args)):
-        if any(map(is_ragged, leaves((args, kwargs)))):
+    if not any(map(is_any_ragged, args)):
+        if any(map(is_any_ragged, leaves((args, kwargs)))):
             raise unsupported(func)
         result = func(*args, **kwargs)
         is_gradient = type(first) is DenseView and func.overloadpacket in _SERVED
@@ -106,15 +111,15 @@ def below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return func(x._rows)
     if func is aten.view.default and list(x.shape) == list(args[1]):  # a Function that returns its input
         func, args = aten.alias.default, args[:1]
-    if func.overloadpacket not in _SERVED or any(isinstance(a, Tensor) != is_ragged(a) for a in args):
+    if func.overloadpacket not in _SERVED or any(isinstance(a, Tensor) != is_any_ragged(a) for a in args):
         raise unsupported(func)
-    frame = Frame.of(x)
+    frame = Frame.of(Batch(x._rows, x._structure.all[0]))
     with running_for(x._structure.items):
-        rows = [frame.rows_of(Batch(a._rows, a._structure)) if is_ragged(a) else a for a in args]
+        rows = [frame.rows_of(Batch(a._rows, a._structure.all[0])) if is_any_ragged(a) else a for a in args]
     result = func(*rows, **{name: value for name, value in kwargs.items() if name != "layout"})
     if func.overloadpacket in (aten.add_, aten.copy_):
         return x
-    wrapper = new_wrapper(RaggedTensor, result, x._structure, follows=False)
+    wrapper = new_wrapper(type(x), result, x._structure, follows=False)
     if func.overloadpacket in (aten.alias, aten.detach):
         wrapper._source = x._source
     return wrapper

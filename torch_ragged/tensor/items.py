@@ -14,6 +14,7 @@ from .batch import Batch
 from .blocks import with_ragged
 from .checks import known, larger, size_from
 from .length import Length
+from .levels import Levels
 from .number import Items
 from .structure import Structure
 
@@ -71,13 +72,36 @@ def _for_chosen(structure: Structure, key: Any, rows: Tensor, items: Items | Non
     return Batch(rows, result)
 
 
+def _apart(batch: Batch) -> tuple[Batch, Batch]:
+    """Of a batch with nested levels: the numbers of the items below, as each item has them, and those items."""
+    levels: Any = batch.structure
+    numbers = torch.arange(levels.outer.total, device=batch.rows.device)
+    # With its dense dim of size 1, if it has one.
+    return Batch(numbers[:, None] if levels.dim and levels.batch_dim is None else numbers, levels.outer), Batch(
+        batch.rows, levels.below
+    )
+
+
+def _together(numbers: Batch, lower: Batch) -> Batch:
+    return Batch(lower.rows, Levels(numbers.structure, lower.structure))  # type: ignore[arg-type]
+
+
 def items_between(batch: Batch, first: int, last: int) -> Batch:
     """The items from ``first`` to before ``last``, as a view."""
+    if isinstance(batch.structure, Levels):
+        numbers, lower = _apart(batch)
+        numbers = items_between(numbers, first, last)
+        start = numbers.rows.storage_offset()
+        return _together(numbers, items_between(lower, start, start + numbers.rows.shape[0]))
     return _for_chosen(batch.structure, slice(first, last), _rows_between(batch, first, last))
 
 
 def picked(batch: Batch, index: Tensor, items: Items | None = None) -> Batch:
     """A copy of the items that a 1-D index names, or for which a mask is true. They become ``items``, if given."""
+    if isinstance(batch.structure, Levels):
+        numbers, lower = _apart(batch)
+        numbers = picked(numbers, index, items)
+        return _together(numbers, picked(lower, numbers.rows.flatten()))
     if index.dtype == torch.bool and is_compiling():
         index = index.nonzero()[:, 0]
     rows, _ = ops.pick_items(batch.rows, batch.offsets(), index.to(batch.rows.device))
@@ -87,6 +111,10 @@ def picked(batch: Batch, index: Tensor, items: Items | None = None) -> Batch:
 def joined(batches: Sequence[Batch]) -> Batch:
     """The items of all these batches. The result is ragged wherever one of them is, or two of them differ."""
     first = batches[0]
+    if len({len(batch.structure.all) for batch in batches}) > 1:
+        raise ValueError("Batches must have the same number of nested levels to be joined.")
+    if isinstance(first.structure, Levels):
+        return _together(*map(joined, zip(*map(_apart, batches), strict=True)))
     shapes = [batch.sizes() for batch in batches]
     dims = [
         d

@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 HOST = torch.device("cpu")
 STALE = (
     "This value was made inside a call of per_item that has ended, and holds for that batch alone. Return it from the "
-    "function, or make it again for each batch."
+    "function, or make it again for each batch. A per_item function within that call takes it as an argument."
 )
 _serials = itertools.count()
 

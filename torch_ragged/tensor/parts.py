@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._extension import _C
@@ -40,7 +41,7 @@ def _dynamic(tensor: Tensor, dims: Any) -> Tensor:
 
 
 def attach_parts(x: Any, is_gradient: bool = False) -> None:
-    """``_data`` is the rows, and ``_sizes`` the offsets or a table of sizes.
+    """``_data`` is the rows. For each level, ``_sizes`` is the offsets or a table of sizes.
 
     ``_extents`` is empty, and has the padded sizes and then the shortest ones as its shape: the compiler finds a size
     that depends on data only in the shape of an inner tensor.
@@ -52,14 +53,24 @@ def attach_parts(x: Any, is_gradient: bool = False) -> None:
     if is_dense and structure.count is None:
         return
     is_gradient = is_gradient or backward_pass_id() != -1  # it must have the shapes that the compiler has guessed
-    if is_gradient or device not in structure.parts:
-        lengths = (structure.count,) if is_dense else structure.lengths
-        sizes = lengths[0].offsets(device) if len(lengths) == 1 else structure.table(device)
-        shortest = [SHIFT + (-1 if is_gradient else _shortest(length)) for length in lengths]
-        extents = sizes.new_empty(*[length.padded for length in lengths], *shortest, 0)
-        x._sizes, x._extents = _dynamic(sizes, [0]), _dynamic(extents, range(2 * len(lengths)))
-    if not is_gradient:
-        x._sizes, x._extents = structure.parts.setdefault(device, (vars(x).get("_sizes"), vars(x).get("_extents")))
+    for level, own in enumerate([structure] if is_dense else structure.all):
+        parts = _sizes_and_extents(own, device, True) if is_gradient else own.parts.get(device)
+        if parts is None:
+            parts = own.parts[device] = _sizes_and_extents(own, device, False)
+        vars(x).update(zip(part_names(level), parts, strict=True))
+
+
+def part_names(level: int) -> tuple[str, str]:
+    """Levels are counted from the innermost."""
+    return f"_sizes{level}", f"_extents{level}"
+
+
+def _sizes_and_extents(structure: Any, device: torch.device, is_gradient: bool) -> tuple[Tensor, Tensor]:
+    lengths = (structure.count,) if type(structure) is Folded else structure.lengths
+    sizes = lengths[0].offsets(device) if len(lengths) == 1 else structure.table(device)
+    shortest = [SHIFT + (-1 if is_gradient else _shortest(length)) for length in lengths]
+    extents = sizes.new_empty(*[length.padded for length in lengths], *shortest, 0)
+    return _dynamic(sizes, [0]), _dynamic(extents, range(2 * len(lengths)))
 
 
 def _shortest(length: Length) -> int:

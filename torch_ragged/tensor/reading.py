@@ -12,13 +12,15 @@ from torch import Tensor
 
 from .. import ops
 from .._extension import _C
-from .._private import is_compiling
+from .._private import JaggedTensor, is_compiling
 from .batch import Batch, plain
 from .checks import known, larger, listed
+from .items import joined
 from .length import Length
+from .levels import Levels
 from .number import Items
 from .structure import Structure
-from .type import DenseView
+from .type import DenseView, RaggedTensor
 
 Device = torch.device | str | int | None
 Dims = int | tuple[int, ...]
@@ -90,7 +92,7 @@ def _alike(items: list[Any]) -> bool:
 
 
 def _first_leaf(lists: list[Any]) -> Any:
-    return next(filter(None, lists), [0])[0]
+    return next(filter(len, lists), [0])[0]
 
 
 def _rows_alike(lists: list[Any]) -> bool:
@@ -144,17 +146,81 @@ def _from_mixed(items: list[Any], dtype: torch.dtype | None, dims: tuple[int, ..
     return _from_tensors([empty if blank else x for x, blank in zip(tensors, is_blank, strict=True)], dims, device)
 
 
-def read_items(given: Iterable[Any], dtype: torch.dtype | None, device: Device, jagged_dim: Dims | None) -> Batch:
+def _with_outer_level(lengths: list[int], lower: Batch) -> Batch:
+    outer = _with_sizes(lower.rows.new_empty(lower.structure.items.count, 0), [lengths], (1,)).structure
+    return Batch(lower.rows, Levels(outer, lower.structure))  # type: ignore[arg-type]
+
+
+def _from_batches(items: list[Any]) -> Batch:
+    """``[]`` is an item without parts."""
+    from .constructors import as_nested_tensor
+
+    batches = {i: x for i, x in enumerate(items) if not isinstance(x, list | tuple) or len(x) > 0}
+    for i, x in batches.items():
+        batches[i] = Batch.of(as_nested_tensor(x))
+        if batches[i].structure.batch_dim != 0:
+            raise ValueError(
+                f"nested_tensor: item {i} is a batch whose batch dim is not 0, or is from inside per_item."
+            )
+    if len(forms := {(batch.dim(), batch.rows.dtype) for batch in batches.values()}) > 1:
+        raise ValueError(f"nested_tensor: the items must have one rank and dtype, but have {forms}.")
+    lengths = [batches[i].structure.items.count if i in batches else 0 for i in range(len(items))]
+    return _with_outer_level(lengths, joined(list(batches.values())))
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object)
+
+
+def ragged_dims_of_lists(items: list[Any]) -> tuple[tuple[int, ...], bool]:
+    """The dims on which lists are ragged, and whether two sizes on one of them differ within an item."""
+    dims, dim, differ_within, level = [1], 1, False, items
+    owners, sizes = np.arange(len(items)), np.fromiter(map(len, items), np.int64, len(items))
+    while _is_list(first := _first_leaf(level)) or getattr(first, "ndim", 0) > 0:
+        level, owners = list(itertools.chain.from_iterable(level)), owners.repeat(sizes)
+        if _is_list(first):
+            table = np.fromiter(map(len, level), np.int64, len(level))[:, None]
+        else:  # `[]` among arrays has no rows
+            table = np.array([getattr(x, "shape", (len(x), *first.shape[1:])) for x in level])
+        changes = table[1:] != table[:-1]
+        differ_within |= bool(changes[owners[1:] == owners[:-1]].any())
+        if varying := [dim + 1 + int(d) for d in np.flatnonzero(changes.any(0))]:
+            dims = [*range(1, dim + 1), *varying]
+        if not _is_list(first):
+            break
+        dim, sizes = dim + 1, table[:, 0]
+    return tuple(dims), differ_within
+
+
+def _dims_of_levels(items: list[Any], dims: tuple[int, ...] | None) -> tuple[int, ...] | None:
+    """None unless these lists are to have nested levels."""
+    if dims is not None:
+        return dims if dims[0] == 1 and len(dims) > 1 else None
+    first = _first_leaf(items)
+    if is_compiling() or not (_is_list(first) or getattr(first, "ndim", 0) > 0):
+        return None
+    dims, differ_within = ragged_dims_of_lists(items)
+    return dims if differ_within else None
+
+
+def read_items(given: Iterable[Any], dtype: torch.dtype | None, device: Device, jagged_dim: Any) -> Batch:
     items, dims = list(given), None if jagged_dim is None else as_dims(jagged_dim)
     kinds = set(map(type, items))
     items = list(map(plain, items)) if DenseView in kinds else items
-    if all(issubclass(kind, Tensor) for kind in kinds) and _alike(items):
+    if kinds == {np.ndarray} and items[0].dtype == object:  # as pandas holds a column of nested lists
+        items, kinds = list(map(list, items)), {list}
+    if any(issubclass(kind, RaggedTensor | JaggedTensor) for kind in kinds):
+        batch = _from_batches(items)
+    elif kinds <= {list, tuple} and (levels := _dims_of_levels(items, dims)) is not None:
+        parts = list(itertools.chain.from_iterable(items))
+        batch = _with_outer_level(list(map(len, items)), read_items(parts, dtype, device, [d - 1 for d in levels[1:]]))
+    elif all(issubclass(kind, Tensor) for kind in kinds) and _alike(items):
         batch = _from_tensors(items, dims, device)
     elif kinds <= {list, tuple} and (dims == (1,) or (dims is None and _rows_alike(items))):
         batch = _from_lists(items, dtype)
     elif kinds == {np.ndarray} and _alike(items) and len(ragged := dims or _varying_dims(items)) == 1:
-        joined = torch.from_numpy(np.concatenate(items, ragged[0] - 1))  # takes any strides and byte order
-        batch = _with_sizes(joined.movedim(ragged[0] - 1, 0), _sizes_on(items, ragged), ragged)
+        values = torch.from_numpy(np.concatenate(items, ragged[0] - 1))  # takes any strides and byte order
+        batch = _with_sizes(values.movedim(ragged[0] - 1, 0), _sizes_on(items, ragged), ragged)
     else:
         batch = _from_mixed(items, dtype, dims, device)
     return batch if dtype is None and device is None else batch.with_rows(batch.rows.to(device=device, dtype=dtype))

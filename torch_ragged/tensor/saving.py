@@ -11,13 +11,15 @@ from .batch import Batch, wrap
 from .constructors import from_blocks, nested_tensor_from_jagged
 from .dispatch import dispatch
 from .errors import unsupported
+from .levels import has_levels
 from .registry import Function, rule
 from .type import RaggedTensor
 
-# Version 1 holds one ragged dim, and version 2 several.
+# Version 1 holds one ragged dim, version 2 several, and version 3 an outer level, whose values are a RaggedTensor.
 _FIELDS: dict[int, dict[str, type]] = {
     1: {"values": Tensor, "offsets": Tensor, "ragged_dim": int, "max_length": int, "requires_grad": bool},
     2: {"values": Tensor, "sizes": Tensor, "ragged_dim": tuple, "max_length": tuple, "requires_grad": bool},
+    3: {"values": RaggedTensor, "offsets": Tensor, "ragged_dim": int, "max_length": int, "requires_grad": bool},
 }
 
 
@@ -53,7 +55,9 @@ def load_ragged_tensor(state: dict[str, Any]) -> RaggedTensor:
         if not isinstance(state.get(name), kind):
             raise _damaged(f"its {name} is not a {kind.__name__}")
     values, dim, length = state["values"].detach(), state["ragged_dim"], state["max_length"]
-    if version == 1:
+    if version != 3 and isinstance(values, RaggedTensor):
+        raise _damaged("its values are not dense")
+    if version != 2:
         x = nested_tensor_from_jagged(values, state["offsets"], None, dim, None, length)
     else:
         x = _load_blocks(values, state["sizes"], dim, length)
@@ -65,16 +69,17 @@ torch.serialization.add_safe_globals([load_ragged_tensor])
 
 
 def _state(x: RaggedTensor) -> dict[str, Any]:
-    batch = Batch.of(x)
-    structure, values = batch.structure, batch.values().detach()
-    if structure.batch_dim != 0:
+    batch, version = Batch.of(x), 3 if has_levels(x) else 1
+    if batch.structure.batch_dim != 0:
         raise unsupported("saving", "unless the batch is dim 0")
+    structure = x._structure.all[-1]
+    values = wrap(batch.rows.detach(), x._structure.below) if has_levels(x) else batch.values().detach()
     dims, extents = structure.dims, tuple([length.padded for length in structure.lengths])
     if len(dims) == 1:
         state = {
-            "version": 1,
+            "version": version,
             "values": values,
-            "offsets": batch.offsets(),
+            "offsets": structure.offsets(x.device),
             "ragged_dim": dims[0],
             "max_length": extents[0],
         }

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from .length import Length
-from .number import Number
+from .number import Items, Number
 
 
 class _InShape(Length):
@@ -29,15 +29,73 @@ class _InShape(Length):
         return self.length.one(what)
 
 
+class LowerLength(Length):
+    """A size in a batch with nested levels that differs among the items of the level below, as ``length`` says."""
+
+    length: Any
+
+    @staticmethod
+    def of(length: Any, items: Items) -> "LowerLength":
+        result = LowerLength(items, None)
+        result.length = length
+        return result
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return self.length.__class__
+
+    @property
+    def each(self) -> NoReturn:
+        raise RuntimeError(
+            "This size differs among the items of the level below, so only a call on a batch with that level takes it. "
+            "For the sizes as a tensor, use x.with_values(x.values().lengths())."
+        )
+
+    @property
+    def padded(self) -> int:
+        return self.length.padded
+
+    def one(self, what: str = "a length as a plain number") -> Any:
+        return self.length.one(what)
+
+    def common_value(self) -> Any:
+        return self.length.common_value()
+
+    def calculate(self, name: str, *operands: Any) -> Any:
+        if any(isinstance(x, torch.Tensor) for x in operands):
+            return super().calculate(name, *operands)
+        result = self.length.calculate(name, *map(of_level_below, operands))
+        return LowerLength.of(result, self.items) if isinstance(result, Number) else result
+
+    def compare(self, name: str, other: Any) -> Any:
+        if isinstance(other, torch.Tensor):
+            return super().compare(name, other)
+        return self.length.compare(name, of_level_below(other))
+
+    def __repr__(self) -> str:
+        return repr(self.length)
+
+
+def of_level_below(size: Any) -> Any:
+    """An argument for a call on the level below, whose items do not know the lengths of the outer level."""
+    if type(size) is LowerLength:
+        return size.length
+    return size.one("a length of the outer level") if isinstance(size, Number) else size
+
+
 def ordinary(size: Any) -> Any:
     return size.length if type(size) is _InShape else size
+
+
+def _is_padded(size: Any) -> bool:
+    return type(size) in (Length, LowerLength) and not size.items.hidden
 
 
 class Shape(tuple[Any, ...]):
     """Outside per_item, comparing it as a whole compares the padded form, so that checks of shapes pass."""
 
     def __new__(cls, sizes: Sequence[Any] = ()) -> "Shape":
-        return super().__new__(cls, [_InShape(s) if type(s) is Length and not s.items.hidden else s for s in sizes])
+        return super().__new__(cls, [_InShape(s) if _is_padded(s) else s for s in sizes])
 
     def __iter__(self) -> Iterator[Any]:
         return map(ordinary, super().__iter__())
@@ -68,7 +126,7 @@ class Shape(tuple[Any, ...]):
 
 
 def _comparable(sizes: tuple[Any, ...]) -> list[Any]:
-    return [s.padded if type(s) is Length and not s.items.hidden else s for s in map(ordinary, sizes)]
+    return [s.padded if _is_padded(s) else s for s in map(ordinary, sizes)]
 
 
 def shape_of(sizes: Sequence[Any]) -> tuple[Any, ...]:

@@ -48,6 +48,11 @@ class Structure:
         self.form = tuple(form)
         return self.form
 
+    @property
+    def all(self) -> list["Structure"]:
+        """That of each level (see levels.py)."""
+        return [self]
+
     def length(self, dim: int) -> Length:
         return self.lengths[self.dims.index(dim)]
 

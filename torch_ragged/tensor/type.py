@@ -88,7 +88,7 @@ class Wrapper(Tensor):
             return RULES["expected tangent"](self, layout, expected_type)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("_data", "_sizes", "_extents"):
+        if name.rstrip("0123456789") not in ("_data", "_sizes", "_extents"):
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
         self.__tensor_flatten__()
         return vars(self)[name]
@@ -146,7 +146,7 @@ class RaggedTensor(JaggedAccessors, Wrapper):  # type: ignore[misc]
         return None if asks_for_gaps() else self._own(RaggedTensor.lengths)  # type: ignore[return-value]
 
     def with_values(self, values: Tensor) -> "RaggedTensor":
-        """A batch with these lengths and other values."""
+        """A batch with these lengths and other values. If those are a batch, the result has nested levels."""
         return self._own(RaggedTensor.with_values, values)
 
     def positions(self) -> "RaggedTensor":
@@ -169,6 +169,22 @@ class RaggedTensor(JaggedAccessors, Wrapper):  # type: ignore[misc]
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return dispatch(Tensor.__repr__, (self,))  # a method, since the compiler prints tensors with the rules off
+
+
+class NestedRaggedTensor(RaggedTensor):
+    """A batch whose items are batches, such as documents of sentences. ``values()`` is the level below."""
+
+    @classmethod
+    @run_eagerly
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            from . import tracing
+
+            return tracing.call(func, args, kwargs or {})
+        with as_plain_tensors():
+            if func in SIZE_QUERIES and is_machinery(asking_module()):
+                return func(*args, **(kwargs or {}))
+            return RULES["nested"](func, args, kwargs or {})
 
 
 @step("ragged dim")

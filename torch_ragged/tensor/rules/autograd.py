@@ -11,30 +11,37 @@ from torch.autograd.graph import GradientEdge
 from ..._extension import _C
 from ..._private import as_plain_tensors, hook_on_edge, is_compiling, view_base, with_rules
 from ..aliasing import OfData, as_view
-from ..batch import Batch, is_ragged, unwrap, wrap
+from ..batch import Batch, is_any_ragged, unwrap, wrap
 from ..checks import listed
 from ..errors import Refused, unsupported
 from ..gradients import rows_of_gradient
+from ..levels import below, for_level_below, has_levels
 from ..operands import Frame
 from ..registry import Function, getters, rule
 from ..type import RaggedTensor
 
 
 def _rows(x: Any) -> Any:
-    return unwrap(x) if is_ragged(x) else x
+    return unwrap(x) if is_any_ragged(x) else x
+
+
+def _rows_like(x: Any, operand: Any) -> Any:
+    while has_levels(x) and operand is not None:
+        x, operand = below(x), for_level_below(operand, x._structure, x.dim())
+    return None if operand is None else Frame.of(x).rows_of(operand)
 
 
 def _edge_taken_over(x: Any) -> GradientEdge | None:
     """If ``x`` is the output of a custom Function, say, then gradients may arrive there without passing its rows."""
-    node = _C.unwrap(x).grad_fn if is_ragged(x) else None
+    node = _C.unwrap(x).grad_fn if is_any_ragged(x) else None
     return GradientEdge(*node.next_functions[0]) if node is not None and node.name() == "UnwrapBackward" else None
 
 
 def _seed(output: Any, grad: Any) -> Any:
-    if not is_ragged(output):
+    if not is_any_ragged(output):
         return grad
     if grad is not None:
-        return Frame.of(output).rows_of(grad).expand_as(output._rows)
+        return _rows_like(output, grad).expand_as(output._rows)
     structure = output._structure
     is_scalar = structure.hidden and not structure.dims and output._rows.shape[1:].numel() == 1
     return torch.ones_like(output._rows) if is_scalar else None
@@ -89,21 +96,21 @@ def detach_(func: Function, input: RaggedTensor) -> RaggedTensor:
 @rule("", Tensor.data.__set__)  # type: ignore[attr-defined]
 def set_data(func: Function, input: RaggedTensor, data: RaggedTensor) -> None:
     if (
-        not is_ragged(input)
-        or not is_ragged(data)
+        not is_any_ragged(input)
+        or not is_any_ragged(data)
         or (data.shape, data.dtype, data.device) != (input.shape, input.dtype, input.device)
     ):
         raise Refused("The data of a RaggedTensor can only be set to a RaggedTensor of its shape, dtype and device.")
-    rows = Frame.of(input).rows_of(data)
+    rows = _rows_like(input, data)
     unwrap(input).data, input._source = rows, None
     vars(input).pop("_data", None)
 
 
 @rule("", Tensor.grad.__set__)  # type: ignore[union-attr]
 def set_grad(func: Function, input: RaggedTensor, grad: Tensor | None) -> None:
-    if not is_ragged(input) or (grad is not None and not is_ragged(grad)):
+    if not is_any_ragged(input) or (grad is not None and not is_any_ragged(grad)):
         raise TypeError("The grad of a RaggedTensor must be a RaggedTensor or None, and only of one.")
-    unwrap(input).grad = Frame.of(input).rows_of(grad)
+    unwrap(input).grad = _rows_like(input, grad)
 
 
 @rule("", *getters("grad"))
@@ -156,7 +163,7 @@ def register_hook(func: Function, input: RaggedTensor, hook: Callable[[Tensor], 
     def on_rows(rows: Tensor | None) -> Tensor | None:
         with with_rules():
             result = None if rows is None else hook(wrap(rows, structure))
-        if result is not None and not is_ragged(result) and not structure.hidden:
+        if result is not None and not is_any_ragged(result) and not structure.hidden:
             raise TypeError(f"A hook on a RaggedTensor must return one or None, but got {type(result).__name__}.")
         with as_plain_tensors():
             return None if result is None else rows_of_gradient(result, structure)
@@ -193,7 +200,7 @@ def grad(
     func: Function, outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **options: Any
 ) -> tuple[Any, ...]:
     outputs, inputs = listed(outputs), listed(inputs)
-    hidden = [is_ragged(x) and x._structure.hidden for x in (*outputs, *inputs)]
+    hidden = [is_any_ragged(x) and x._structure.hidden for x in (*outputs, *inputs)]
     if any(hidden) and not all(hidden) and not is_compiling():  # autograd would sum over the items
         raise unsupported(func, "with respect to a tensor that the items share")
     seeds = [None] * len(outputs) if grad_outputs is None else listed(grad_outputs)
@@ -206,6 +213,6 @@ def grad(
             zeros = partial(torch.zeros_like, requires_grad=options["create_graph"])
             grads = [zeros(x) if g is None else g for x, g in zip(inputs, grads, strict=True)]
     return tuple(
-        wrap(g, x._structure) if is_ragged(x) and g is not None and not is_ragged(g) else g
+        wrap(g, x._structure) if is_any_ragged(x) and g is not None and not is_any_ragged(g) else g
         for x, g in zip(inputs, grads, strict=True)
     )

@@ -9,8 +9,9 @@ from torch import Tensor
 from ... import ops
 from ...ops._common import Number, Side
 from ..aliasing import view_of_rows
-from ..batch import Batch, is_ragged, wrap
+from ..batch import Batch, wrap
 from ..checks import expected, known
+from ..constructors import with_level_below
 from ..errors import unsupported
 from ..items import unbound
 from ..length import Length
@@ -35,9 +36,11 @@ def values(func: Function, input: RaggedTensor) -> Tensor:
 @rule("", RaggedTensor.with_values)
 def with_values(func: Function, input: RaggedTensor, values: Tensor) -> RaggedTensor:
     structure = _visible(func, input)
+    if isinstance(values, RaggedTensor):
+        return with_level_below("with_values", structure, values)
     place, total = structure.values_dim, input._rows.shape[0]
     rank = input._rows.dim() if place < 0 else max(values.dim(), place + 1)
-    if is_ragged(values) or values.dim() != rank or not expected(values.shape[place] == total):
+    if values.dim() != rank or not expected(values.shape[place] == total):
         raise ValueError(
             f"with_values: expected a dense tensor of size {total} on dim {place % rank}, "
             f"but got shape {tuple(values.shape)}."

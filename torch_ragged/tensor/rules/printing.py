@@ -1,5 +1,6 @@
 """The printed form."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from torch import Tensor
 from ..._private import is_compiling
 from ..batch import Batch
 from ..items import item_at
+from ..levels import Levels
+from ..number import HOST
 from ..registry import Function, rule
 from ..type import RaggedTensor
 
@@ -28,18 +31,32 @@ def describe(func: Function, input: RaggedTensor, *_: Any, **__: Any) -> str:
         return f"RaggedTensor(..., {header})"
     if input._source is not None and not structure.items.are_stale:
         input._source.refresh()
-    half = PRINTED_ITEMS // 2
-    shown = range(count) if count <= PRINTED_ITEMS else [*range(half), None, *range(count - half, count)]
-    batch = Batch(rows.detach(), structure)
-    items = ["..." if i is None else "?" if structure.items.are_stale else _printed(item_at(batch, i)) for i in shown]
-    lengths = ["..." if i is None else " x ".join(str(structure.length(d).tolist()[i]) for d in dims) for i in shown]
+    batch, outer = Batch(rows.detach(), structure), structure.all[-1]
+    shown, stale = _shown(count), structure.items.are_stale
+    items = ["..." if i is None else "?" if stale else _printed_item(batch, i, "  ") for i in shown]
+    sizes = [outer.length(d).tolist() for d in sorted(outer.dims)]
+    lengths = ["..." if i is None else " x ".join(str(each[i]) for each in sizes) for i in shown]
     body = "".join(f"  {item},\n" for item in items)
     return f"RaggedTensor([\n{body}], lengths=[{', '.join(lengths)}], {header})"
 
 
-def _printed(item: Tensor) -> str:
+def _shown(count: int) -> Sequence[int | None]:
+    half = PRINTED_ITEMS // 2
+    return range(count) if count <= PRINTED_ITEMS else [*range(half), None, *range(count - half, count)]
+
+
+def _printed_item(batch: Batch, index: int, indent: str) -> str:
+    if not isinstance(levels := batch.structure, Levels):
+        return _printed(item_at(batch, index), indent)
+    first, last = levels.outer.offsets(HOST)[index : index + 2].tolist()
+    lower = Batch(batch.rows, levels.below)
+    parts = ["..." if i is None else _printed_item(lower, first + i, indent + " ") for i in _shown(last - first)]
+    return "[" + f",\n {indent}".join(parts) + "]"
+
+
+def _printed(item: Tensor, indent: str) -> str:
     numbers = item.cpu().resolve_conj().resolve_neg()
     numbers = numbers.to(torch.cdouble if item.is_complex() else torch.double if item.is_floating_point() else None)
     return np.array2string(
-        numbers.numpy(), precision=4, separator=", ", threshold=PRINTED_ELEMENTS, edgeitems=2, prefix="  "
+        numbers.numpy(), precision=4, separator=", ", threshold=PRINTED_ELEMENTS, edgeitems=2, prefix=indent
     )

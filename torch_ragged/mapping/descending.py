@@ -1,0 +1,38 @@
+"""per_item inside per_item, on an item that is a batch itself: the function runs on each item of the level below."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._private import without_modes
+from ..tensor.batch import plain
+from ..tensor.gradients import running_for
+from ..tensor.levels import below, covered, for_level_below, has_levels
+from ..tensor.sizes import of_level_below
+
+
+def has_level_below(x: Any) -> bool:
+    return has_levels(x) and not x._is_batch()
+
+
+def to_level_below(model: Any, arguments: list[Any]) -> list[Any]:
+    """Each tensor has the outer level where ``model`` has it, or size 1 there if its parts share it."""
+    levels = model._structure
+
+    def lowered(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return of_level_below(x)
+        if x.dim() <= levels.dim or (has_levels(x) and x._structure.dim != levels.dim):
+            raise ValueError(
+                f"per_item inside per_item: each tensor must start as the shape {tuple(model.shape)} does, "
+                f"up to dim {levels.dim}, but one has shape {tuple(x.shape)}."
+            )
+        return plain(for_level_below(x, levels, x.dim()))
+
+    with without_modes(), running_for(levels.items):
+        return [below(x) if x is model else lowered(x) for x in arguments]
+
+
+def from_level_below(model: Any, results: list[Any]) -> list[Any]:
+    with without_modes():
+        return [covered(x, model._structure.outer) if isinstance(x, Tensor) else x for x in results]

@@ -1,0 +1,121 @@
+"""Which rule serves a call on a batch with nested levels, and how such a rule calls the level below."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..._extension import _C
+from ..._private import JaggedTensor
+from .. import rules, saving
+from ..aliasing import note_write
+from ..arguments import Args, Kwargs, leaves, mapped, written_by
+from ..batch import plain
+from ..checks import expected
+from ..dispatch import apply_rule, with_usual_names
+from ..errors import Unsupported
+from ..functions import as_ours
+from ..levels import Levels, covered, for_level_below, has_levels, not_for_levels
+from ..number import Number
+from ..registry import RULES, Function, Rule, functions_named, step
+from ..sizes import of_level_below
+from ..type import RaggedTensor, ragged_dim
+
+NESTED_RULES: dict[Function, Function] = {}
+_questions = rules.questions
+# These ordinary rules need only the rows, and whatever structure they have.
+_FOR_ANY_STRUCTURE = {
+    *(_questions.size, _questions.length, _questions.layout, _questions.ask_wrapper, _questions.ask_rows),
+    *(_questions.ask_about_memory, _questions.refuse, saving.reduce, saving.deepcopy, rules.printing.describe),
+    *[rule for rule in RULES.values() if rule.__module__ == rules.autograd.__name__],
+}
+
+
+def nested_rule(names: str, *others: Function, like: tuple[Function, ...] = ()) -> Callable[[Rule], Rule]:
+    """For the functions with these names, for ``others``, and for those that the ordinary rules ``like`` serve."""
+
+    def register(function: Rule) -> Rule:
+        alike = [func for func, rule in RULES.items() if rule in like]
+        NESTED_RULES.update(dict.fromkeys([*alike, *functions_named(names), *others], function))
+        return function
+
+    return register
+
+
+@step("nested")
+def apply_nested_rule(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if func is ragged_dim or RULES.get(func) in _FOR_ANY_STRUCTURE:
+        return apply_rule(func, args, kwargs)
+    if func in NESTED_RULES:
+        args, kwargs = mapped(lambda x: as_ours(x) if type(x) is JaggedTensor else x, (args, kwargs))
+        return NESTED_RULES[func](func, *args, **with_usual_names(kwargs))
+    if func in RULES or sum(isinstance(x, Tensor) for x in leaves((args, kwargs))) > 1:
+        raise not_for_levels(func)
+    try:
+        return func(*args, **kwargs)  # a question such as is_cuda, or else it raises further down
+    except Unsupported:
+        raise not_for_levels(func) from None
+
+
+def call(func: Function, *args: Any, **kwargs: Any) -> Any:
+    """``func`` by its rule, whatever the arguments are."""
+    kinds = set(map(type, leaves((args, kwargs))))
+    if any(issubclass(kind, RaggedTensor) and kind is not RaggedTensor for kind in kinds):
+        return apply_nested_rule(func, args, kwargs)
+    return apply_rule(func, args, kwargs) if RaggedTensor in kinds else func(*args, **kwargs)
+
+
+def model_of(arguments: Any) -> Any:
+    """The argument with nested levels that has the most dims."""
+    return max(filter(has_levels, leaves(arguments)), key=lambda x: x.dim())
+
+
+def on_level_below(func: Function, args: Args, kwargs: Kwargs, broadcasts: bool = False, covers: bool = True) -> Any:
+    """Calls ``func`` with the level below in the place of each batch, and puts the outer level on its results.
+
+    If it ``broadcasts``, the other tensors are operands. Else they are parameters, which all items share.
+    """
+    model = model_of((args, kwargs))
+    levels: Levels = model._structure
+    given: dict[int, tuple[Any, Any]] = {}
+
+    def lowered(x: Any) -> Any:
+        if isinstance(x, Number):
+            return of_level_below(x)
+        if not isinstance(x, Tensor) or not (broadcasts or isinstance(x, RaggedTensor)):
+            return plain(x)
+        if x.dim() > model.dim() and broadcasts:
+            raise not_for_levels(func, "with an operand that has more dims")
+        if not broadcasts and not has_levels(x):
+            raise not_for_levels(func, "with parameters that differ by item")
+        if id(x) not in given:
+            given[id(x)] = x, for_level_below(x, levels, model.dim() if broadcasts else x.dim())
+        return plain(given[id(x)][1])
+
+    written = written_by(func, args, kwargs)
+    if not all(map(has_levels, written)):
+        raise not_for_levels(func, "into a tensor without them")
+    args, kwargs = mapped(lowered, (args, kwargs))
+    result = call(func, *args, **kwargs)
+    for x in written:
+        _after_write(x, given[id(x)][1])
+
+    def raised(part: Any) -> Any:
+        if not isinstance(part, Tensor):
+            return part
+        if (same := next((x for x, lower in given.values() if lower is part and has_levels(x)), None)) is not None:
+            return same
+        is_first = part.dim() > 0 and (not isinstance(part, RaggedTensor) or part._structure.batch_dim == 0)
+        if not is_first or not expected(part.shape[0] == levels.outer.total):
+            raise not_for_levels(func, "across the items of the level below")
+        return covered(part, levels.outer)
+
+    return mapped(raised, result) if covers else result
+
+
+def _after_write(x: Any, lower: Any) -> None:
+    if x._source is None:
+        note_write(x)
+    elif lower._rows is not x._rows:
+        x._rows = lower._rows
+        _C.follow_rows(x)
