@@ -242,7 +242,9 @@ def test_views_share_their_changes():
         lambda x: F.conv2d(x, torch.ones(1, 3, 1, 1)),
         lambda x: F.layer_norm(x, (3, 3)),
         lambda x: x.view(3, -1),
-        lambda x: x.sum(2) / x.size(2),
+        lambda x: x.sum((1, 2)) / x.size(2),
+        lambda x: x.flatten(1, 2) / x.size(2),
+        lambda x: x.sum(2)[:, : x.size(2)],
         lambda x: x / x.size(1),
         lambda x: torch.arange(x.size(2)),
         lambda x: x.to_torch_nested(),
@@ -250,7 +252,7 @@ def test_views_share_their_changes():
 )
 def test_what_has_no_meaning_or_no_rule_raises(function):
     x = nested.nested_tensor([[[1.0], [2.0, 3.0]], [], [[4.0, 5.0, 6.0]]])  # as many sentences as documents
-    with pytest.raises(RuntimeError, match=r"not supported|differs"):
+    with pytest.raises(RuntimeError, match=r"not supported|differs|does not fit"):
         function(x)
 
 

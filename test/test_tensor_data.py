@@ -176,7 +176,7 @@ def test_format_version_1_stays_readable():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ({"version": 3}, "format version 3"),
+        ({"version": 4}, "format version 4"),
         ({"offsets": torch.tensor([0, 9])}, "must end at"),
         ({"max_length": 1}, "too small"),
         ({"values": None}, "damaged"),

@@ -41,7 +41,9 @@ class Levels:
         return [1 if self.hidden else self.items.count] * self.dim
 
     def length(self, dim: int) -> Any:
-        return self.outer.count if dim == self.dim else LowerLength.of(self.below.length(dim - self.dim), self.items)
+        return (
+            self.outer.count if dim == self.dim else LowerLength.of(self.below.length(dim - self.dim), self.outer.count)
+        )
 
     def sizes(self, rows: Tensor) -> list[Any]:
         rest = enumerate(self.below.sizes(rows)[1:], self.dim + 1)

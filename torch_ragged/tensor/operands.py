@@ -15,6 +15,7 @@ from .checks import expected, known, larger
 from .errors import unsupported
 from .length import Length
 from .number import Number
+from .sizes import LowerLength
 from .structure import Structure
 from .type import RaggedTensor
 
@@ -69,7 +70,15 @@ class Frame:
 
     def rows_of_number(self, each: Tensor) -> Tensor:
         """For a ``(B,)`` tensor with a number for each item."""
-        rows = repeated_rows(Batch(each, Structure(self.structure.items)), self.structure)
+        return self._with_all_dims(repeated_rows(Batch(each, Structure(self.structure.items)), self.structure))
+
+    def rows_of_length(self, number: Number, device: torch.device | None) -> Tensor:
+        lengths = self.structure.lengths
+        if type(number) is LowerLength and len(lengths) == 1 and lengths[0].is_same(number.outer):
+            return self._with_all_dims(number.length.on(device))  # each row stands for an item of the level below
+        return self.rows_of_number(number.on(device or number.each.device))
+
+    def _with_all_dims(self, rows: Tensor) -> Tensor:
         return rows.view(rows.shape[0], *[1] * (self.rank - len(self.structure.special_dims)))
 
     def _of_batch(self, operand: Batch) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from .length import Length
-from .number import Items, Number
+from .number import Number
 
 
 class _InShape(Length):
@@ -33,11 +33,12 @@ class LowerLength(Length):
     """A size in a batch with nested levels that differs among the items of the level below, as ``length`` says."""
 
     length: Any
+    outer: Length  # how many of those items each item has
 
     @staticmethod
-    def of(length: Any, items: Items) -> "LowerLength":
-        result = LowerLength(items, None)
-        result.length = length
+    def of(length: Any, outer: Length) -> "LowerLength":
+        result = LowerLength(outer.items, None)
+        result.length, result.outer = length, outer
         return result
 
     @property  # type: ignore[misc]
@@ -47,7 +48,7 @@ class LowerLength(Length):
     @property
     def each(self) -> NoReturn:
         raise RuntimeError(
-            "This size differs among the items of the level below, so only a call on a batch with that level takes it. "
+            "This size differs among the items of the level below, so this call cannot take it. "
             "For the sizes as a tensor, use x.with_values(x.values().lengths())."
         )
 
@@ -65,7 +66,7 @@ class LowerLength(Length):
         if any(isinstance(x, torch.Tensor) for x in operands):
             return super().calculate(name, *operands)
         result = self.length.calculate(name, *map(of_level_below, operands))
-        return LowerLength.of(result, self.items) if isinstance(result, Number) else result
+        return LowerLength.of(result, self.outer) if isinstance(result, Number) else result
 
     def compare(self, name: str, other: Any) -> Any:
         if isinstance(other, torch.Tensor):

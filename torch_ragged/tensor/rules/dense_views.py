@@ -15,13 +15,14 @@ from ..checks import known, listed
 from ..dispatch import asking_module, dispatch
 from ..errors import Refused, name_of
 from ..length import Length
+from ..levels import has_levels
 from ..number import Number
 from ..registry import Function, functions_named, getters, step
 from ..reshaping import is_free
 from ..sizes import given_sizes
 from ..strides import after_reshape, has_format
 from ..structure import Folded
-from ..type import DenseView
+from ..type import DenseView, NestedRaggedTensor
 from .creation import noise_for_batch
 from .reshape import viewed_back
 
@@ -188,6 +189,8 @@ def _remembering(func: Function, views: list[DenseView], args: Args, kwargs: Kwa
 def with_lengths(func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     """A call outside per_item in which torch has found a length."""
     kwargs = kwargs or {}
+    if any(map(has_levels, leaves((args, kwargs)))):
+        return NestedRaggedTensor.__torch_function__(func, types, args, kwargs)
     if any(type(x) is DenseView for x in leaves((args, kwargs))):
         return on_dense_views(func, args, kwargs)
     if any(map(is_ragged, leaves((args, kwargs)))):

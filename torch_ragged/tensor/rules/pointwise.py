@@ -113,7 +113,7 @@ def _rows_of_all(func: Function, frame: Frame, operands: list[Any]) -> tuple[lis
     for i in weak:
         x = operands[i]
         if isinstance(x, Number):
-            rows[i] = frame.rows_of_number(x.on(device or x.each.device))
+            rows[i] = frame.rows_of_length(x, device)
         stand_in = (0.0 if isinstance(x, float) else 0) if isinstance(x, Number) else torch.empty((), dtype=x.dtype)
         dtype = torch.result_type(torch.empty(1, dtype=strong_dtype), stand_in)
         # As in torch, a factor is not rounded to a half type first.
@@ -155,10 +155,8 @@ def in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     def rows_of(x: Any) -> Any:
         if not isinstance(x, Number):
             return frame.rows_of(x)
-        each = x.on(input.device)
-        return frame.rows_of_number(
-            each.to(torch.promote_types(input.dtype, torch.float32)) if input.is_floating_point() else each
-        )
+        rows = frame.rows_of_length(x, input.device)
+        return rows.to(torch.promote_types(input.dtype, torch.float32)) if input.is_floating_point() else rows
 
     operands, options = [rows_of(x) for x in args], {name: rows_of(x) for name, x in kwargs.items()}
     rows = rows_to_write(input)
