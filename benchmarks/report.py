@@ -21,6 +21,7 @@ TARGETS = {
     "tensor, tiny batch": 8,
     "tensor, large batch": 0.95,
     "tensor, from lists": 10,
+    "two levels, pooling": 1,
     "attention, short": 4,
     "attention, long": 1.2,
     "attention by hand, long": 1,
@@ -35,6 +36,7 @@ PEER_TARGETS = [
     ("sum", "segment_reduce", 10, ""),
     ("mean", "segment_reduce", 10, ""),
     ("softmax", "fbgemm", 8, "tokens"),
+    ("two levels, from lists", "loop", 10, ""),
     ("MiniLM", "padded", 5, ""),
     ("MiniLM", "sorted, then padded", 2, ""),
 ]

@@ -26,7 +26,16 @@ def test_the_table_of_functions_is_current():
 
 @pytest.mark.large
 @pytest.mark.parametrize(
-    "name", ["encoder", "recommender", "sentence_embeddings", "generation", "transcription", "image_classification"]
+    "name",
+    [
+        "encoder",
+        "recommender",
+        "sentence_embeddings",
+        "generation",
+        "transcription",
+        "image_classification",
+        "hierarchical_attention",
+    ],
 )
 def test_the_example_programs_pass_their_own_checks(name, monkeypatch):
     monkeypatch.setattr("sys.argv", [name])

@@ -112,7 +112,7 @@ def from_parts(x):
         lambda x: x.view(*x.shape[:3], 2, 2).mean((1, 2)),
         lambda x: x.softmax(1),
         lambda x: x.sum(1),
-        lambda x: x[1:, :, :2] * 1,
+        lambda x: x[:, 1:, :2] * 1,
         lambda x: x.to_padded_tensor(),
         from_parts,
     ],
