@@ -167,7 +167,6 @@ def test_arrow_memory_is_shared_unless_it_is_read_only(tmp_path):
         (pa.array([[9], [1], [], [2, None]])[1:], "row 2 holds a null"),
         (pa.chunked_array([[[[1, 2]]], [[[1, 2]], [[3, 4], [None, 1]]]]), "row 2 holds a null"),
         (pa.array([[[1, 2]], [[1, 2], None]]), "row 1 holds a null"),
-        (pa.array([[[1, 2]], [[3]]]), "row 1 has one of 1"),
         (pa.array([["a"]]), "hold string"),
         (pa.array([1]), "array of lists"),
     ],

@@ -10,13 +10,16 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 import torch_ragged as nested
+from torch_ragged.data import collate
 from torch_ragged.distributed import all_gather, all_to_all
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
@@ -36,6 +39,17 @@ def check_all_gather(rank):
         assert all(torch.equal(item.grad, torch.full_like(item, 3)) for item in own)
     flags = all_gather(nested.nested_tensor([torch.ones(2, rank + 1, dtype=torch.bool)], jagged_dim=2))
     assert flags.shape == (2, 2, 2) and flags.lengths().tolist() == [1, 2]
+
+
+def check_accelerate_gathers_for_metrics(rank):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
+    accelerator, samples = Accelerator(cpu=True), [list(range(n)) for n in (3, 0, 2, 1, 4)]
+    loader = accelerator.prepare(DataLoader(samples, 2, collate_fn=collate))
+    assert accelerator.num_processes == 2
+    assert [ids for batch in loader for ids in accelerator.gather_for_metrics(batch).tolist()] == samples
+    batch = collate(samples)
+    with pytest.raises(TypeError, match="needs equal sizes on all ranks"):
+        vars(dist).get("all_gather_single", dist.all_gather_into_tensor)(torch.empty(2 * batch.numel()), batch)
 
 
 def check_all_to_all(rank):
@@ -103,6 +117,7 @@ def run_rank(rank, store):
     check_all_to_all(rank)
     check_faults_raise_on_all_ranks(rank)
     check_gradients_equal_those_of_one_process(rank)
+    check_accelerate_gathers_for_metrics(rank)
     dist.barrier()
     dist.destroy_process_group()
 

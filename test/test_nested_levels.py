@@ -97,6 +97,8 @@ def test_bad_parts_are_named():
         nested.nested_tensor_from_jagged(words, [0, 2, 4])
     with pytest.raises(ValueError, match="a batch of 3 items"):
         nested.nested_tensor([[1, 2], [3]]).with_values(words)
+    with pytest.raises(ValueError, match="row 1 has one of 1"):
+        from_arrow(pa.array([[[1, 2]], [[3]]]), jagged_dim=(1,))
     with pytest.raises(ValueError, match="row 2 holds a null"):
         from_arrow(pa.array([[[1, 2], [3]], [], [[4], [None]]]))
     with pytest.raises(RuntimeError, match="item 1 has 0 rows in one and 1 in the other"):

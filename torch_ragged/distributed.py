@@ -78,7 +78,7 @@ def _header(batch: Any, counts: list[int] | None, ranks: int) -> _Header:
     return _Header(None, form, trains, tuple(counts), tuple(edges.diff().tolist()))
 
 
-def _send(name: str, batch: RaggedTensor, counts: list[int] | None, group: Any) -> tuple[RaggedTensor, list[int]]:
+def _send(name: str, batch: Any, counts: list[int] | None, group: Any) -> tuple[RaggedTensor, list[int]]:
     batch = as_ours(batch)
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     headers: list[Any] = [None] * ranks

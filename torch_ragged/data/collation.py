@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from ..tensor import nested_tensor
-from ..tensor.reading import ragged_dims_of_lists
+from ..tensor.lists import ragged_dims_of_lists
 
 Dims = Mapping[str, int | tuple[int, ...] | None]
 _UNNAMED = object()

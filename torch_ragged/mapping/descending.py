@@ -8,6 +8,7 @@ from .._private import without_modes
 from ..tensor.batch import plain
 from ..tensor.gradients import running_for
 from ..tensor.levels import below, covered, for_level_below, has_levels
+from ..tensor.number import Number
 from ..tensor.sizes import of_level_below
 
 
@@ -20,7 +21,7 @@ def to_level_below(model: Any, arguments: list[Any]) -> list[Any]:
     levels = model._structure
 
     def lowered(x: Any) -> Any:
-        if not isinstance(x, Tensor):
+        if isinstance(x, Number):
             return of_level_below(x)
         if x.dim() <= levels.dim or (has_levels(x) and x._structure.dim != levels.dim):
             raise ValueError(

@@ -15,18 +15,19 @@ _IN_PLACE_OPERATORS = {
     f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul".split()
 } | {"__setitem__"}
 _NO_NUMBERS = {int, float, bool, str, type(None), Tensor}
+_SEQUENCES, _CONTAINERS = (list, tuple), (list, tuple, slice, dict)  # a union would be built anew for each check
 # They end in an underscore, but leave the values alone.
 _OF_HISTORY = {"requires_grad_", "detach_", "share_memory_"}
 
 
 def leaves(value: Any) -> Iterator[Any]:
     """All that lists, tuples, slices and dicts hold."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         for part in value:
-            if isinstance(part, list | tuple | slice | dict):
-                yield from leaves(part)
-            else:
+            if type(part) in _NO_NUMBERS or not isinstance(part, _CONTAINERS):
                 yield part
+            else:
+                yield from leaves(part)
     elif isinstance(value, slice):
         yield from (value.start, value.stop, value.step)
     elif isinstance(value, dict):
@@ -37,6 +38,8 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def mapped(convert: Callable[[Any], Any], value: Any) -> Any:
     """``value`` with each of its leaves converted."""
+    if not isinstance(value, _CONTAINERS):
+        return convert(ordinary(value))
     if isinstance(value, list):
         return [mapped(convert, part) for part in value]
     if isinstance(value, tuple):
@@ -46,14 +49,12 @@ def mapped(convert: Callable[[Any], Any], value: Any) -> Any:
         return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
     if isinstance(value, slice):
         return slice(convert(value.start), convert(value.stop), convert(value.step))
-    if isinstance(value, dict):
-        return {name: mapped(convert, part) for name, part in value.items()}
-    return convert(ordinary(value))
+    return {name: mapped(convert, part) for name, part in value.items()}
 
 
 def has_numbers(value: Any) -> bool:
     """Most calls pass here, so the commonest arguments are told apart first."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         for part in value:
             if type(part) not in _NO_NUMBERS and not isinstance(part, Tensor) and has_numbers(part):
                 return True

@@ -30,7 +30,7 @@ def plain(x: Any) -> Any:
     return unwrap(x) if type(x) is DenseView else x
 
 
-def wrap(rows: Tensor, structure: Structure) -> Any:
+def wrap(rows: Tensor, structure: Any) -> Any:
     """The tensor for users. A batch without a ragged dim is dense."""
     if structure.dims or structure.batch_dim is None:
         kind = RaggedTensor if type(structure) is Structure else NestedRaggedTensor
@@ -57,9 +57,9 @@ class Batch:
 
     __slots__ = ("rows", "structure")
 
-    def __init__(self, rows: Tensor, structure: Structure) -> None:
+    def __init__(self, rows: Tensor, structure: Any) -> None:
         self.rows = rows
-        self.structure = structure
+        self.structure: Structure = structure  # or the Levels of levels.py, for the few functions that take those
 
     @staticmethod
     def of(x: Any) -> "Batch":

@@ -138,7 +138,8 @@ def _guard_shared_memory(x: Wrapper, rows: Tensor) -> None:
 
 
 def _structure(inner: dict[str, Tensor], layout: Layout, shape: Any) -> Any:
-    structure, total = None, inner["_data"].shape[0]
+    structure: Any = None
+    total = inner["_data"].shape[0]
     for level, dims in enumerate([layout.dims or (), *[(d,) for d in layout.outer_dims]]):
         batch_dim = layout.batch_dim if level == len(layout.outer_dims) else 0
         first = sum(layout.outer_dims[level:])  # the dim of the shape at which this level starts

@@ -83,7 +83,7 @@ def _apart(batch: Batch) -> tuple[Batch, Batch]:
 
 
 def _together(numbers: Batch, lower: Batch) -> Batch:
-    return Batch(lower.rows, Levels(numbers.structure, lower.structure))  # type: ignore[arg-type]
+    return Batch(lower.rows, Levels(numbers.structure, lower.structure))
 
 
 def items_between(batch: Batch, first: int, last: int) -> Batch:

@@ -20,7 +20,7 @@ class Levels:
     ``(1, S, ...)`` or ``(S, ...)``. ``below`` is never hidden, and may have levels itself.
     """
 
-    def __init__(self, outer: Structure, below: "Structure | Levels") -> None:
+    def __init__(self, outer: Structure, below: Any) -> None:
         self.outer, self.below = outer, below
         self.items, self.lengths, self.batch_dim, self.hidden = (
             outer.items,

@@ -66,7 +66,7 @@ def part_names(level: int) -> tuple[str, str]:
 
 
 def _sizes_and_extents(structure: Any, device: torch.device, is_gradient: bool) -> tuple[Tensor, Tensor]:
-    lengths = (structure.count,) if type(structure) is Folded else structure.lengths
+    lengths: Any = (structure.count,) if type(structure) is Folded else structure.lengths
     sizes = lengths[0].offsets(device) if len(lengths) == 1 else structure.table(device)
     shortest = [SHIFT + (-1 if is_gradient else _shortest(length)) for length in lengths]
     extents = sizes.new_empty(*[length.padded for length in lengths], *shortest, 0)

@@ -18,6 +18,7 @@ from .checks import known, larger, listed
 from .items import joined
 from .length import Length
 from .levels import Levels
+from .lists import dims_of_levels, rows_alike
 from .number import Items
 from .structure import Structure
 from .type import DenseView, RaggedTensor
@@ -91,22 +92,6 @@ def _alike(items: list[Any]) -> bool:
     return len(set(map(_dtype_and_rank, items))) <= 1
 
 
-def _first_leaf(lists: list[Any]) -> Any:
-    return next(filter(len, lists), [0])[0]
-
-
-def _rows_alike(lists: list[Any]) -> bool:
-    """Whether lists differ in their lengths alone, going by their first rows."""
-    if not isinstance(_first_leaf(lists), list | tuple):
-        return True
-    return len(set(map(_shape_of_row, map(operator.itemgetter(0), filter(None, lists))))) == 1
-
-
-def _shape_of_row(row: Any) -> tuple[int, ...]:
-    """NumPy would try to convert the tensors in a list."""
-    return (len(row), *_shape_of_row(row[0])) if isinstance(row, list | tuple) and row else tuple(np.shape(row))
-
-
 def _holds_tensors(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, list | tuple) and any(map(_holds_tensors, value)))
 
@@ -148,59 +133,20 @@ def _from_mixed(items: list[Any], dtype: torch.dtype | None, dims: tuple[int, ..
 
 def _with_outer_level(lengths: list[int], lower: Batch) -> Batch:
     outer = _with_sizes(lower.rows.new_empty(lower.structure.items.count, 0), [lengths], (1,)).structure
-    return Batch(lower.rows, Levels(outer, lower.structure))  # type: ignore[arg-type]
+    return Batch(lower.rows, Levels(outer, lower.structure))
 
 
 def _from_batches(items: list[Any]) -> Batch:
     """``[]`` is an item without parts."""
-    from .constructors import as_nested_tensor
+    from .constructors import as_nested_tensor  # which imports this file
 
-    batches = {i: x for i, x in enumerate(items) if not isinstance(x, list | tuple) or len(x) > 0}
-    for i, x in batches.items():
-        batches[i] = Batch.of(as_nested_tensor(x))
-        if batches[i].structure.batch_dim != 0:
-            raise ValueError(
-                f"nested_tensor: item {i} is a batch whose batch dim is not 0, or is from inside per_item."
-            )
+    batches = {i: Batch.of(as_nested_tensor(x)) for i, x in enumerate(items) if not isinstance(x, list | tuple) or x}
+    if (odd := next((i for i, batch in batches.items() if batch.structure.batch_dim != 0), None)) is not None:
+        raise ValueError(f"nested_tensor: item {odd} is a batch whose batch dim is not 0, or is from inside per_item.")
     if len(forms := {(batch.dim(), batch.rows.dtype) for batch in batches.values()}) > 1:
         raise ValueError(f"nested_tensor: the items must have one rank and dtype, but have {forms}.")
     lengths = [batches[i].structure.items.count if i in batches else 0 for i in range(len(items))]
     return _with_outer_level(lengths, joined(list(batches.values())))
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object)
-
-
-def ragged_dims_of_lists(items: list[Any]) -> tuple[tuple[int, ...], bool]:
-    """The dims on which lists are ragged, and whether two sizes on one of them differ within an item."""
-    dims, dim, differ_within, level = [1], 1, False, items
-    owners, sizes = np.arange(len(items)), np.fromiter(map(len, items), np.int64, len(items))
-    while _is_list(first := _first_leaf(level)) or getattr(first, "ndim", 0) > 0:
-        level, owners = list(itertools.chain.from_iterable(level)), owners.repeat(sizes)
-        if _is_list(first):
-            table = np.fromiter(map(len, level), np.int64, len(level))[:, None]
-        else:  # `[]` among arrays has no rows
-            table = np.array([getattr(x, "shape", (len(x), *first.shape[1:])) for x in level])
-        changes = table[1:] != table[:-1]
-        differ_within |= bool(changes[owners[1:] == owners[:-1]].any())
-        if varying := [dim + 1 + int(d) for d in np.flatnonzero(changes.any(0))]:
-            dims = [*range(1, dim + 1), *varying]
-        if not _is_list(first):
-            break
-        dim, sizes = dim + 1, table[:, 0]
-    return tuple(dims), differ_within
-
-
-def _dims_of_levels(items: list[Any], dims: tuple[int, ...] | None) -> tuple[int, ...] | None:
-    """None unless these lists are to have nested levels."""
-    if dims is not None:
-        return dims if dims[0] == 1 and len(dims) > 1 else None
-    first = _first_leaf(items)
-    if is_compiling() or not (_is_list(first) or getattr(first, "ndim", 0) > 0):
-        return None
-    dims, differ_within = ragged_dims_of_lists(items)
-    return dims if differ_within else None
 
 
 def read_items(given: Iterable[Any], dtype: torch.dtype | None, device: Device, jagged_dim: Any) -> Batch:
@@ -211,12 +157,12 @@ def read_items(given: Iterable[Any], dtype: torch.dtype | None, device: Device, 
         items, kinds = list(map(list, items)), {list}
     if any(issubclass(kind, RaggedTensor | JaggedTensor) for kind in kinds):
         batch = _from_batches(items)
-    elif kinds <= {list, tuple} and (levels := _dims_of_levels(items, dims)) is not None:
+    elif kinds <= {list, tuple} and (levels := dims_of_levels(items, dims)) is not None:
         parts = list(itertools.chain.from_iterable(items))
         batch = _with_outer_level(list(map(len, items)), read_items(parts, dtype, device, [d - 1 for d in levels[1:]]))
     elif all(issubclass(kind, Tensor) for kind in kinds) and _alike(items):
         batch = _from_tensors(items, dims, device)
-    elif kinds <= {list, tuple} and (dims == (1,) or (dims is None and _rows_alike(items))):
+    elif kinds <= {list, tuple} and (dims == (1,) or (dims is None and rows_alike(items))):
         batch = _from_lists(items, dtype)
     elif kinds == {np.ndarray} and _alike(items) and len(ragged := dims or _varying_dims(items)) == 1:
         values = torch.from_numpy(np.concatenate(items, ragged[0] - 1))  # takes any strides and byte order

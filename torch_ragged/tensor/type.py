@@ -94,7 +94,7 @@ class Wrapper(Tensor):
         return vars(self)[name]
 
 
-class RaggedTensor(JaggedAccessors, Wrapper):  # type: ignore[misc]
+class RaggedTensor(JaggedAccessors, Wrapper):  # type: ignore[misc, override]
     """A batch whose items differ in size along one dim or several.
 
     A function gives what it would give on each item alone. Build one with ``nested_tensor``, ``as_nested_tensor`` or
@@ -181,6 +181,8 @@ class NestedRaggedTensor(RaggedTensor):
             from . import tracing
 
             return tracing.call(func, args, kwargs or {})
+        if JaggedTensor in types:
+            return RULES["with torch's jagged"](func, args, kwargs or {})
         with as_plain_tensors():
             if func in SIZE_QUERIES and is_machinery(asking_module()):
                 return func(*args, **(kwargs or {}))

@@ -12,7 +12,7 @@ from ..arguments import Args, Kwargs, mapped
 from ..batch import Batch, wrap
 from ..checks import listed, wrapped_dims
 from ..length import Length
-from ..levels import Levels, covered, not_for_levels
+from ..levels import Levels, covered, has_levels, not_for_levels
 from ..number import Items
 from ..registry import RULES, Function, functions_named
 from ..rules import reductions
@@ -45,6 +45,7 @@ for _names, _argument in {
     "roll": DimArgument(2, name="dims"),
 }.items():
     DIM_ARGUMENTS |= dict.fromkeys(functions_named(_names), _argument)
+_DIM_SECOND = {func for func, argument in (_REDUCTIONS | _SCANS).items() if argument.place == 1}
 _OF_ALL_WITHOUT_A_DIM = set(functions_named("median nanmedian"))
 _NEEDS_ONE_RAGGED_DIM = "on the outer level, unless the next dim is the only ragged one below it,"
 
@@ -58,7 +59,7 @@ def dims_of(func: Function, args: Args, kwargs: Kwargs) -> tuple[list[int] | Non
         args = (args[0], args[1:]) if len(args) > 2 else args
     is_positional = len(args) > place and not isinstance(args[place], bool)  # var(x, unbiased)
     given = args[place] if is_positional else kwargs.get(name, None if func in _OF_ALL_WITHOUT_A_DIM else default)
-    rank = model_of((args, kwargs)).dim() + adds_a_dim
+    rank = model_of(args, kwargs).dim() + adds_a_dim
     dims = None if given is None or given in ((), []) else wrapped_dims(func.__name__, given, rank)
 
     def with_dims(input: Any, move: Callable[[int], Any]) -> tuple[Args, Kwargs]:
@@ -74,7 +75,7 @@ def dims_of(func: Function, args: Args, kwargs: Kwargs) -> tuple[list[int] | Non
 
 def within_level_below(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """NotImplemented unless each dim of the call is one of the level below."""
-    (dims, with_dims), outer_dim = dims_of(func, args, kwargs), model_of((args, kwargs))._structure.dim
+    (dims, with_dims), outer_dim = dims_of(func, args, kwargs), model_of(args, kwargs)._structure.dim
     if dims is None or min(dims) <= outer_dim:
         return NotImplemented
     has_operands = func.__name__ in ("cosine_similarity", "cat", "concat", "concatenate", "stack", "gather")
@@ -141,6 +142,10 @@ def along_dims(func: Function, *args: Any, **kwargs: Any) -> Any:
         return on_level_below(func, args, kwargs, broadcasts=True)
     if not args:
         raise not_for_levels(func, "with its input as a keyword")
+    if len(args) == 2 and type(dim := args[1]) is int and func in _DIM_SECOND and has_levels(args[0]):
+        dim -= args[0]._structure.dim  # the commonest calls, on which the general way would be most of the time
+        if 0 < dim < args[0].dim() - args[0]._structure.dim:
+            return on_level_below(func, (args[0], dim), kwargs)
     if (result := within_level_below(func, args, kwargs)) is not NotImplemented:
         return result
     (dims, with_dims), x = dims_of(func, args, kwargs), args[0]

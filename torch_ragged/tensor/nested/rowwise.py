@@ -29,7 +29,7 @@ def layer(func: Function, *args: Any, **kwargs: Any) -> Any:
     # These two look at all rows, and would show one item the others.
     counts = kwargs.get("scale_grad_by_freq") or (func is torch.embedding and any(args[3:4]))
     finds_classes = func is F.one_hot and (*args[1:], *kwargs.values(), -1)[0] == -1
-    if (counts or finds_classes) and model_of((args, kwargs))._structure.hidden:
+    if (counts or finds_classes) and model_of(args, kwargs)._structure.hidden:
         raise not_for_levels(func, "with scale_grad_by_freq, or without num_classes,")
     return on_level_below(func, args, kwargs)
 
@@ -37,7 +37,7 @@ def layer(func: Function, *args: Any, **kwargs: Any) -> Any:
 @nested_rule("matmul __matmul__ __rmatmul__ scaled_dot_product_attention", torch.linalg.matmul)
 def product(func: Function, *args: Any, **kwargs: Any) -> Any:
     """The last two dims are the matrices."""
-    model = model_of((args, kwargs))
+    model = model_of(args, kwargs)
     is_batched = model.dim() - model._structure.dim >= 3
     others = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor) and not has_levels(x)]
     if not is_batched or not all(x.dim() > 1 or func.__name__ != "scaled_dot_product_attention" for x in others):
@@ -61,7 +61,7 @@ def loss(func: Function, *args: Any, **kwargs: Any) -> Any:
     kwargs = with_dropped_weight(kwargs) if func is F.l1_loss else kwargs
     if kwargs.get("reduction") == "none" and kwargs.get("reduce") is None and kwargs.get("size_average") is None:
         return elementwise(func, *args, **kwargs)
-    model = model_of((args, kwargs))
+    model = model_of(args, kwargs)
     if kwargs.get("reduce") is False:
         raise not_for_levels(func, "with reduce=False")
 

@@ -40,7 +40,8 @@ def _chosen(func: Function, x: Any, choose: Callable[[Any], Any], is_view: bool 
         def take(batch: Batch) -> Batch:
             lower = Batch(batch.rows, levels.below)
             if is_run and not is_all and not is_compiling():
-                lower = items_between(lower, taken.storage_offset(), taken.storage_offset() + taken.numel())
+                first = int(taken.storage_offset())
+                lower = items_between(lower, first, first + taken.numel())
             elif not is_all:
                 lower = picked(lower, taken.reshape(-1))
             return _placed(func, lower, numbers)
@@ -59,7 +60,7 @@ def _placed(func: Function, lower: Batch, numbers: Any) -> Batch:
         if numbers.dim() == 1:
             return lower
     elif (outer := numbers._structure).dims == (numbers.dim() - 1,) and numbers.dim() <= 2:
-        return Batch(lower.rows, Levels(outer, lower.structure))  # type: ignore[arg-type]
+        return Batch(lower.rows, Levels(outer, lower.structure))
     elif not outer.dims and type(lower.structure) is Structure and numbers._rows.shape[1:].numel() == 1:
         # Inside per_item, each item has chosen one part.
         own = lower.structure.without_batch()
@@ -90,7 +91,7 @@ def select(func: Function, *args: Any, **kwargs: Any) -> Any:
 def cat(func: Function, tensors: Any, dim: int = 0) -> Any:
     if (result := within_level_below(func, (tensors, dim), {})) is not NotImplemented:
         return result
-    model = model_of(tensors)
+    model = model_of(tuple(tensors), {})
     forms = {(x.dim(), x._structure.hidden, x._structure.dim) if has_levels(x) else None for x in tensors}
     if len(forms) > 1:
         raise not_for_levels(func, "with tensors that have other dims")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..._extension import _C
-from ..._private import JaggedTensor
 from .. import rules, saving
 from ..aliasing import note_write
 from ..arguments import Args, Kwargs, leaves, mapped, written_by
@@ -14,14 +14,15 @@ from ..batch import plain
 from ..checks import expected
 from ..dispatch import apply_rule, with_usual_names
 from ..errors import Unsupported
-from ..functions import as_ours
-from ..levels import Levels, covered, for_level_below, has_levels, not_for_levels
+from ..levels import below, covered, for_level_below, has_levels, not_for_levels
 from ..number import Number
 from ..registry import RULES, Function, Rule, functions_named, step
 from ..sizes import of_level_below
-from ..type import RaggedTensor, ragged_dim
+from ..type import NestedRaggedTensor, RaggedTensor, ragged_dim
 
 NESTED_RULES: dict[Function, Function] = {}
+_OPTIONS: frozenset[type] = frozenset({int, float, bool, str, type(None)})
+_PARAMETERS = _OPTIONS | {Tensor, Parameter}
 _questions = rules.questions
 # These ordinary rules need only the rows, and whatever structure they have.
 _FOR_ANY_STRUCTURE = {
@@ -47,7 +48,6 @@ def apply_nested_rule(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if func is ragged_dim or RULES.get(func) in _FOR_ANY_STRUCTURE:
         return apply_rule(func, args, kwargs)
     if func in NESTED_RULES:
-        args, kwargs = mapped(lambda x: as_ours(x) if type(x) is JaggedTensor else x, (args, kwargs))
         return NESTED_RULES[func](func, *args, **with_usual_names(kwargs))
     if func in RULES or sum(isinstance(x, Tensor) for x in leaves((args, kwargs))) > 1:
         raise not_for_levels(func)
@@ -59,58 +59,66 @@ def apply_nested_rule(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def call(func: Function, *args: Any, **kwargs: Any) -> Any:
     """``func`` by its rule, whatever the arguments are."""
-    kinds = set(map(type, leaves((args, kwargs))))
-    if any(issubclass(kind, RaggedTensor) and kind is not RaggedTensor for kind in kinds):
+    kinds = set(map(type, leaves((args, kwargs) if kwargs else args)))
+    if NestedRaggedTensor in kinds:
         return apply_nested_rule(func, args, kwargs)
     return apply_rule(func, args, kwargs) if RaggedTensor in kinds else func(*args, **kwargs)
 
 
-def model_of(arguments: Any) -> Any:
+def model_of(args: Args, kwargs: Kwargs) -> Any:
     """The argument with nested levels that has the most dims."""
-    return max(filter(has_levels, leaves(arguments)), key=lambda x: x.dim())
+    if _is_only_batch(args, kwargs, _PARAMETERS):
+        return args[0]
+    return max(filter(has_levels, leaves((args, kwargs))), key=Tensor.dim)
 
 
-def on_level_below(func: Function, args: Args, kwargs: Kwargs, broadcasts: bool = False, covers: bool = True) -> Any:
+def _is_only_batch(args: Args, kwargs: Kwargs, others: frozenset[type]) -> bool:
+    """Whether the first argument is, and the rest are of the ``others``. Most calls are so, and need no search."""
+    return len(args) > 0 and has_levels(args[0]) and others.issuperset(map(type, (*args[1:], *kwargs.values())))
+
+
+def on_level_below(func: Function, args: Args, kwargs: Kwargs, broadcasts: bool = False) -> Any:
     """Calls ``func`` with the level below in the place of each batch, and puts the outer level on its results.
 
     If it ``broadcasts``, the other tensors are operands. Else they are parameters, which all items share.
     """
-    model = model_of((args, kwargs))
-    levels: Levels = model._structure
-    given: dict[int, tuple[Any, Any]] = {}
+    model, written = model_of(args, kwargs), written_by(func, args, kwargs)
+    if not all(map(has_levels, written)):
+        raise not_for_levels(func, "into a tensor without them")
+    batches = {id(model): (model, below(model))}  # each with its level below
 
     def lowered(x: Any) -> Any:
         if isinstance(x, Number):
             return of_level_below(x)
         if not isinstance(x, Tensor) or not (broadcasts or isinstance(x, RaggedTensor)):
             return plain(x)
-        if x.dim() > model.dim() and broadcasts:
-            raise not_for_levels(func, "with an operand that has more dims")
-        if not broadcasts and not has_levels(x):
-            raise not_for_levels(func, "with parameters that differ by item")
-        if id(x) not in given:
-            given[id(x)] = x, for_level_below(x, levels, model.dim() if broadcasts else x.dim())
-        return plain(given[id(x)][1])
-
-    written = written_by(func, args, kwargs)
-    if not all(map(has_levels, written)):
-        raise not_for_levels(func, "into a tensor without them")
-    args, kwargs = mapped(lowered, (args, kwargs))
-    result = call(func, *args, **kwargs)
-    for x in written:
-        _after_write(x, given[id(x)][1])
+        if x.dim() > model.dim() or not (broadcasts or has_levels(x)):
+            raise not_for_levels(func, "with an operand of more dims, or with parameters that differ by item,")
+        if id(x) in batches:
+            return batches[id(x)][1]
+        lower = for_level_below(x, model._structure, model.dim() if broadcasts else x.dim())
+        return batches.setdefault(id(x), (x, lower))[1] if has_levels(x) else plain(lower)
 
     def raised(part: Any) -> Any:
         if not isinstance(part, Tensor):
             return part
-        if (same := next((x for x, lower in given.values() if lower is part and has_levels(x)), None)) is not None:
-            return same
+        for x, lower in batches.values():
+            if lower is part:
+                return x
         is_first = part.dim() > 0 and (not isinstance(part, RaggedTensor) or part._structure.batch_dim == 0)
-        if not is_first or not expected(part.shape[0] == levels.outer.total):
+        if not is_first or not expected(part.shape[0] == model._structure.outer.total):
             raise not_for_levels(func, "across the items of the level below")
-        return covered(part, levels.outer)
+        return covered(part, model._structure.outer)
 
-    return mapped(raised, result) if covers else result
+    if _is_only_batch(args, kwargs, _OPTIONS if broadcasts else _PARAMETERS):
+        lower = batches[id(model)][1]
+        result = (apply_nested_rule if has_levels(lower) else apply_rule)(func, (lower, *args[1:]), kwargs)
+    else:
+        args, kwargs = mapped(lowered, (args, kwargs))
+        result = call(func, *args, **kwargs)
+    for x in written:
+        _after_write(*batches[id(x)])
+    return mapped(raised, result)
 
 
 def _after_write(x: Any, lower: Any) -> None:
