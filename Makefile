@@ -1,5 +1,5 @@
-# Each target sets up $(VENV) and builds in place first. For another torch: make test TORCH=2.14.1
-TORCH ?= 2.13.0
+# Each target sets up $(VENV) and builds in place first. For another torch: make test TORCH=2.13.0
+TORCH ?= 2.14.1
 VENV ?= .venv-$(TORCH)
 OUTER_PATH := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -12,7 +12,7 @@ ALL_BENCHMARKS = --store build/results.json --output docs/results.md --thp '^(ne
 OPERATOR_TESTS = $(patsubst %,test_%.py,malformed attention blocks constant_pad cuda join packed padded reduce select \
 	sort_and_matmul sparse)
 
-.PHONY: build demo test matrix sanitize lint format bench docs models gpu-check
+.PHONY: build demo test matrix sanitize lint format bench docs models gpu-check wheels arm-check
 
 $(VENV)/ready: requirements-dev.txt
 	python3 -m venv $(VENV)
@@ -52,7 +52,7 @@ format: $(VENV)/ready
 	clang-format -i $(SOURCES)
 
 bench: build
-	pip install -q --no-deps fbgemm-gpu-cpu==1.8.0
+	pip install -q --no-deps fbgemm-gpu-cpu==1.9.0
 	pip install -q sentence-transformers
 	python -m benchmarks $(or $(ARGS),$(ALL_BENCHMARKS))
 
@@ -73,3 +73,12 @@ gpu-check:
 	$(BUILD)
 	python -m torch_ragged
 	bash test/gpu_check.sh
+
+# ARGS may name releases of torch, and --cuda.
+wheels: $(VENV)/ready
+	pip install -q auditwheel build patchelf wheel
+	python tools/wheels.py $(ARGS)
+
+arm-check: $(VENV)/ready
+	pip install -q uv
+	bash tools/arm_check.sh $(TORCH) $(or $(ARGS),$(OPERATOR_TESTS) test_per_item.py)

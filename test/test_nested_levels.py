@@ -83,6 +83,16 @@ def test_inner_lists_of_one_size_are_rows_unless_named():
     assert nested.nested_tensor([[[1, 2], [3, 4]], [[5]]]).lengths().tolist() == [[2, 2], [1, 1]]  # matrices
 
 
+@pytest.mark.parametrize(("lists", "dims"), [([[[1, 2]], [[3]], []], (1, 2)), ([[[1, 2]], [[]]], None)])
+def test_empty_lists_stay_as_they_are(lists, dims):
+    x = nested.nested_tensor(lists, jagged_dim=dims)
+    assert (x.tolist(), x.dtype) == (lists, torch.int64)
+
+
+def test_tensors_that_differ_only_between_items_are_a_level():
+    assert nested.nested_tensor([[torch.ones(2)], [torch.ones(3)]]).values().lengths().tolist() == [2, 3]
+
+
 def test_three_levels():
     lists = [LISTS, [[[8], [9, 9]]]]
     for x in (nested.nested_tensor(lists), from_arrow(pa.array(lists)), collate(lists)):
@@ -141,6 +151,7 @@ ON_A_SENTENCE = [
     lambda x: F.scaled_dot_product_attention(x, x, x),
     lambda x: x.clone().mul_(x.detach()).relu_() + torch.ones_like(x),
     lambda x: F.mse_loss(x, x.sin(), reduction="none"),
+    lambda x: x.new_full(x.shape, 2) * x + x.new_ones(*x.shape[:-1], 1),
 ]
 
 
@@ -203,6 +214,7 @@ def test_operands_of_the_outer_level_and_the_batch():
         for document, own, weights in zip(given, per_item, per_sentence.unbind(), strict=True)
     ]
     assert_same_training(parts((x + per_item) * per_sentence.unsqueeze(2)), wanted, flat(given))
+    assert_close(parts(x / x.size(1)), [[s / len(document) for s in document] for document in given])
     assert_close(parts(x * x.to_padded_tensor()), [[s * s for s in document] for document in given])
 
 
@@ -232,6 +244,25 @@ def test_views_share_their_changes():
     assert x.tolist() == [[[0, 2], [0]], [], [[0, -1, 16], [], [0]]] and words.tolist() == flat(x.tolist())
     x.add_(1)
     assert later.tolist() == [[[1]], [], [[], [1]]]
+    x[np.int64(0)][0] = 7
+    x[2:][:, torch.tensor(0)].zero_()
+    assert x.tolist() == [[[7, 7], [1]], [], [[0, 0, 0], [], [1]]]
+
+
+@pytest.mark.parametrize(
+    "copy_of",
+    [
+        lambda x: x[:, :, 1:].flatten(1, 2),
+        lambda x: x[:, ::2].contiguous(),
+        lambda x: x.mT.contiguous(),
+        lambda x: x.mT.flatten(2),
+    ],
+)
+def test_what_is_a_copy_in_dense_code_is_one(copy_of):
+    x = batch_of(documents()).detach()
+    before = x.tolist()
+    copy_of(x).zero_()
+    assert x.tolist() == before
 
 
 @pytest.mark.parametrize(
@@ -247,7 +278,7 @@ def test_views_share_their_changes():
         lambda x: x.sum((1, 2)) / x.size(2),
         lambda x: x.flatten(1, 2) / x.size(2),
         lambda x: x.sum(2)[:, : x.size(2)],
-        lambda x: x / x.size(1),
+        lambda x: x.sum(2).new_zeros(3, x.size(2)),
         lambda x: torch.arange(x.size(2)),
         lambda x: x.to_torch_nested(),
     ],

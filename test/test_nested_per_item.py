@@ -96,6 +96,50 @@ def test_a_change_in_place_reaches_the_argument():
     assert x.tolist() == [[[4, 6], [4]], [[5]]]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda d: per_item(lambda s: s.zero_())(d[:, 1:]),
+        lambda d: per_item(lambda s, first: first.zero_())(d, d[:, :, 0]),
+        lambda d: per_item(lambda s, total: total.add_(s.sum()))(d, d.sum((1, 2), keepdim=True)),
+    ],
+)
+def test_a_change_that_could_not_reach_its_tensor_raises(function):
+    with pytest.raises(RuntimeError, match="cannot be changed in place"):
+        per_item(function)(nested.nested_tensor([[[1, 2], [3]], [[4], [5]]]))
+
+
+def test_a_slice_of_a_document_may_be_read():
+    x = nested.nested_tensor([[[1, 2], [3]], [[4], [5, 6]]])
+    assert per_item(lambda d: per_item(lambda s: s.sum(1))(d[:, 1:]), loop=False)(x).tolist() == [[3], [11]]
+
+
+@pytest.mark.parametrize("function", [lambda d: torch.cat([d, d]), lambda d: d[[0, 0]], lambda d: d[1:].sum()])
+def test_a_document_keeps_its_batch_of_one(function):
+    with pytest.raises(NotImplementedError, match="leaves other dims before the outer level"):
+        per_item(function)(nested.nested_tensor([[[1, 2], [3]], [[4]]]))
+
+
+def checkpointed(function):
+    return lambda x: checkpoint(function, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+def test_checkpoints_on_both_sides_of_per_item(levels):
+    given = documents()
+    x = batch_of(given) if levels == 2 else batch_of(given).values()
+    result = checkpointed(per_item(checkpointed(torch.sin)))(x)
+    assert_same_training(result.sum(), sum(s.sin().sum() for s in flat(given)), flat(given))
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("levels", [1, 2])
+def test_a_compiled_result_of_padded_size_one_trains(levels, fresh_compiler):
+    x = nested.nested_tensor([[[1.0, 2.0], [3.0, 4.0]], [[5.0, 6.0]]], jagged_dim=(1, 2)[:levels], requires_grad=True)
+    torch.compile(lambda x: x[:, 1:].mean(2) * 2, backend="aot_eager", fullgraph=True)(x).sum().backward()
+    assert x.grad.tolist() == [[[0, 0], [1, 1]], [[0, 0]]]
+
+
 def from_parts(x):
     words = nested.nested_tensor_from_jagged(x.values().values().sin(), x.values().offsets())
     return nested.nested_tensor_from_jagged(words, x.offsets())

@@ -110,6 +110,13 @@ def test_a_call_that_torch_serves_names_the_way_out(function):
         function(theirs, ours)
 
 
+def test_a_change_to_rows_with_gaps_raises():
+    theirs = torch.nested.nested_tensor_from_jagged(torch.arange(8.0), torch.tensor([1, 6, 8]), torch.tensor([3, 1]))
+    assert nested.per_item(lambda x: x.sum(1))(theirs).tolist() == [6, 6]
+    with pytest.raises(RuntimeError, match="cannot be changed in place"):
+        nested.per_item(lambda x: x.zero_())(theirs)
+
+
 def test_the_functions_of_torch_nested_take_ours():
     items = items_of(4)
     x = nested.nested_tensor(items)

@@ -2,16 +2,15 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 import torch
 
-from ._extension import _C, build
+from ._extension import _C, rebuild
 
 parser = argparse.ArgumentParser("python -m torch_ragged", description="Prints what was built.")
 parser.add_argument("--rebuild", action="store_true", help="compile again, as after installing the CUDA toolkit")
 if parser.parse_args().rebuild:
-    build(Path(_C.__file__))
+    rebuild()
     sys.exit()
 
 print(f"built for torch: {_C.torch_version}, in {_C.__file__}")

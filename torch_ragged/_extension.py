@@ -1,7 +1,12 @@
-"""Loads the compiled extension. Its name holds the torch that it was built for. Any other gets its own build."""
+"""Loads the compiled extension. Its name holds the torch that it was built for.
+
+A wheel holds several builds, and lists in builds.json the releases that each has been tested with. Any other torch gets
+its own build.
+"""
 
 import hashlib
 import importlib.util
+import json
 import os
 import re
 import shutil
@@ -16,8 +21,7 @@ import torch
 
 _PACKAGE = Path(__file__).parent
 _SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"  # installed, or a checkout
-_NAME = "_C_" + re.sub(r"\W", "_", torch.__version__)
-_FILE = _NAME + sysconfig.get_config_var("EXT_SUFFIX")
+_FILE = "_C_" + re.sub(r"\W", "_", torch.__version__) + sysconfig.get_config_var("EXT_SUFFIX")
 _GET_A_COMPILER = {
     "darwin": "xcode-select --install",
     "win32": 'winget install Microsoft.VisualStudio.2022.BuildTools --override "--add '
@@ -34,22 +38,16 @@ def build(target: Path) -> None:
             f"torch_ragged must be built for torch {torch.__version__}, but there is no C++ compiler '{compiler}'. "
             f"Run: {_GET_A_COMPILER}"
         )
-    print(
-        f"torch_ragged: building once for torch {torch.__version__} in {target.parent}; this takes some minutes.",
-        file=sys.stderr,
-        flush=True,
-    )
     # A new folder each time, since the compilers of a killed build may still be writing to the last one.
     for stale in target.parent.glob("building-*"):
         shutil.rmtree(stale, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="building-", dir=target.parent) as folder:
         code = f"import runpy; runpy.run_path({str(_PACKAGE / '_build.py')!r})['run_setup']({str(_SOURCES)!r})"
         done = subprocess.run(
-            [sys.executable, "-c", code, "build_ext", "--build-lib=.", "--build-temp=objects"],
+            [sys.executable, "-c", code, "-q", "build_ext", "--build-lib=.", "--build-temp=objects"],
             cwd=folder,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
         )
         if done.returncode:
             (log := target.with_name("build.log")).write_bytes(done.stdout)
@@ -77,11 +75,26 @@ def _cached() -> Path:
     return target
 
 
+def _prebuilt() -> Path | None:
+    """The commit names a release in all its editions, and tells it from others' builds, whose ABI may differ."""
+    if (_PACKAGE / _FILE).exists():
+        return _PACKAGE / _FILE
+    listing = _PACKAGE / "builds.json"
+    builds = json.loads(listing.read_text()).get(torch.version.git_version, {}) if listing.exists() else {}
+    name = builds.get(f"cuda{(torch.version.cuda or '').partition('.')[0]}") or builds.get("cpu")
+    return None if name is None else _PACKAGE / name
+
+
+def rebuild() -> None:
+    """A wheel's build stays, and the new one comes before it."""
+    build(Path(_C.__file__).with_name(_FILE))
+
+
 def _load() -> Any:
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 11):  # a pre-release counts as its release
         raise ImportError(f"torch_ragged needs torch 2.11 or later, not {torch.__version__}. Run: pip install -U torch")
-    path = _PACKAGE / _FILE if (_PACKAGE / _FILE).exists() else _cached()
-    spec: Any = importlib.util.spec_from_file_location(f"{__package__}.{_NAME}", path)
+    path = _prebuilt() or _cached()
+    spec: Any = importlib.util.spec_from_file_location(f"{__package__}.{path.name.partition('.')[0]}", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

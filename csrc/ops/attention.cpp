@@ -10,61 +10,60 @@
 namespace ragged {
 namespace {
 
-constexpr const char* op = "attention";
 using MaybeSize = std::optional<SymInt>;
 
 void check_arguments(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& query_offsets,
                      const Tensor& key_offsets, const MaybeTensor& mask, double dropout) {
   for (const auto& [name, rows] : {std::pair{"query", &query}, {"key", &key}, {"value", &value}}) {
-    check_plain(op, name, *rows, 0);
-    check_same_device(op, "query", query, name, *rows);
-    TORCH_CHECK(rows->dim() == 3, op, ": ", name, " must be (rows, heads, width), but has shape ", rows->sym_sizes(),
-                ".");
-    TORCH_CHECK(is_kernel_float(rows->scalar_type()) && rows->dtype() == query.dtype(), op,
+    check_plain(kAttention, name, *rows, 0);
+    check_same_device(kAttention, "query", query, name, *rows);
+    TORCH_CHECK(rows->dim() == 3, kAttention, ": ", name, " must be (rows, heads, width), but has shape ",
+                rows->sym_sizes(), ".");
+    TORCH_CHECK(is_kernel_float(rows->scalar_type()) && rows->dtype() == query.dtype(), kAttention,
                 ": the inputs must have one floating-point dtype, but query is ", query.scalar_type(), " and ", name,
                 " is ", rows->scalar_type(), ".");
   }
-  TORCH_CHECK(expect_equal(key.sym_size(0), value.sym_size(0)) && key.sym_size(1) == value.sym_size(1) &&
-                  key.sym_size(2) == query.sym_size(2) && key.sym_size(1) > 0 &&
-                  query.sym_size(1) % key.sym_size(1) == 0,
-              op, ": key must have the rows and heads of value, the width of query, and heads that divide its heads, ",
-              "but the shapes are ", query.sym_sizes(), ", ", key.sym_sizes(), " and ", value.sym_sizes(), ".");
-  check_plain(op, "query_offsets", query_offsets, 1);
-  check_plain(op, "key_offsets", key_offsets, 1);
-  check_same_device(op, "query", query, "query_offsets", query_offsets);
-  check_same_device(op, "key", key, "key_offsets", key_offsets);
+  TORCH_CHECK(
+      expect_equal(key.sym_size(0), value.sym_size(0)) && key.sym_size(1) == value.sym_size(1) &&
+          key.sym_size(2) == query.sym_size(2) && key.sym_size(1) > 0 && query.sym_size(1) % key.sym_size(1) == 0,
+      kAttention, ": key must have the rows and heads of value, the width of query, and heads that divide its heads, ",
+      "but the shapes are ", query.sym_sizes(), ", ", key.sym_sizes(), " and ", value.sym_sizes(), ".");
+  check_plain(kAttention, "query_offsets", query_offsets, 1);
+  check_plain(kAttention, "key_offsets", key_offsets, 1);
+  check_same_device(kAttention, "query", query, "query_offsets", query_offsets);
+  check_same_device(kAttention, "key", key, "key_offsets", key_offsets);
   const SymInt items = query_offsets.sym_size(0) - 1;
-  TORCH_CHECK(expect_equal(items, key_offsets.sym_size(0) - 1), op, ": there are ", items, " items of queries, but ",
-              key_offsets.sym_size(0) - 1, " of keys.");
-  TORCH_CHECK_VALUE(dropout >= 0 && dropout <= 1, op, ": dropout_p must be from 0 to 1, but is ", dropout, ".");
+  TORCH_CHECK(expect_equal(items, key_offsets.sym_size(0) - 1), kAttention, ": there are ", items,
+              " items of queries, but ", key_offsets.sym_size(0) - 1, " of keys.");
+  TORCH_CHECK_VALUE(dropout >= 0 && dropout <= 1, kAttention, ": dropout_p must be from 0 to 1, but is ", dropout, ".");
   if (!mask) return;
-  check_plain(op, "mask", *mask, 0);
-  check_same_device(op, "query", query, "mask", *mask);
-  TORCH_CHECK(mask->scalar_type() == at::kBool || is_kernel_float(mask->scalar_type()), op,
+  check_plain(kAttention, "mask", *mask, 0);
+  check_same_device(kAttention, "query", query, "mask", *mask);
+  TORCH_CHECK(mask->scalar_type() == at::kBool || is_kernel_float(mask->scalar_type()), kAttention,
               ": mask must be bool or floating-point, but is ", mask->scalar_type(), ".");
   if (in_blocks(*mask)) {
-    TORCH_CHECK(mask->sym_size(0) == 1 || mask->sym_size(0) == query.sym_size(1), op,
+    TORCH_CHECK(mask->sym_size(0) == 1 || mask->sym_size(0) == query.sym_size(1), kAttention,
                 ": a mask in blocks must have 1 or ", query.sym_size(1), " heads, but has shape ", mask->sym_sizes(),
                 ".");
     return;
   }
   TORCH_CHECK(mask->dim() == 4 && (mask->sym_size(0) == 1 || expect_equal(mask->sym_size(0), items)) &&
                   (mask->sym_size(1) == 1 || mask->sym_size(1) == query.sym_size(1)),
-              op, ": mask must broadcast to (", items, ", ", query.sym_size(1), ", T, S), but has shape ",
+              kAttention, ": mask must broadcast to (", items, ", ", query.sym_size(1), ", T, S), but has shape ",
               mask->sym_sizes(), ".");
 }
 
 // `dim` is the side's dim of the mask.
 AttentionSide checked_side(const Tensor& rows, const Tensor& offsets, const char* name, const MaybeTensor& mask,
                            int64_t dim, const MaybeSize& max_length, const char* max_name) {
-  AttentionSide side{{op, offsets, rows.size(0), name}, std::nullopt, {}};
+  AttentionSide side{{kAttention, offsets, rows.size(0), name}, std::nullopt, {}};
   const auto limit_to = [&](int64_t longest, const char* limit_name) {
-    side.offsets.check_lengths(op, longest, limit_name, "");
+    side.offsets.check_lengths(kAttention, longest, limit_name, "");
     side.limits.longest = lesser(side.limits.longest, longest);
   };
   if (mask && !in_blocks(*mask) && mask->size(dim) != 1)
     limit_to(mask->size(dim), dim == 2 ? "mask.size(-2)" : "mask.size(-1)");
-  if (max_length) limit_to(*(side.max_length = checked_size(op, max_name, *max_length)), max_name);
+  if (max_length) limit_to(*(side.max_length = checked_size(kAttention, max_name, *max_length)), max_name);
   return side;
 }
 
@@ -73,7 +72,7 @@ AttentionCall checked_call(const Tensor& query, const Tensor& key, const Tensor&
                            double scale, int64_t left, int64_t right, bool self, const MaybeSize& max_query_length,
                            const MaybeSize& max_key_length, bool trains) {
   check_arguments(query, key, value, query_offsets, key_offsets, mask, dropout);
-  TORCH_CHECK_VALUE(std::isfinite(scale), op, ": scale must be finite, but is ", scale, ".");
+  TORCH_CHECK_VALUE(std::isfinite(scale), kAttention, ": scale must be finite, but is ", scale, ".");
   return {query,
           key,
           value,
@@ -89,12 +88,12 @@ AttentionCall checked_call(const Tensor& query, const Tensor& key, const Tensor&
           trains};
 }
 
-using Triple = std::tuple<Tensor, Tensor, Tensor>;
+using ThreeTensors = std::tuple<Tensor, Tensor, Tensor>;
 
-Triple forward(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& query_offsets,
-               const Tensor& key_offsets, const MaybeTensor& mask, const MaybeTensor& seed, double dropout,
-               double scale, int64_t left, int64_t right, bool self, MaybeSize max_query_length,
-               MaybeSize max_key_length, bool trains) {
+ThreeTensors forward(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& query_offsets,
+                     const Tensor& key_offsets, const MaybeTensor& mask, const MaybeTensor& seed, double dropout,
+                     double scale, int64_t left, int64_t right, bool self, MaybeSize max_query_length,
+                     MaybeSize max_key_length, bool trains) {
   const AttentionCall call = checked_call(query, key, value, query_offsets, key_offsets, mask, seed, dropout, scale,
                                           left, right, self, max_query_length, max_key_length, trains);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -112,10 +111,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
                                                     MaybeSize max_key_length, bool for_mask) {
   const AttentionCall call = checked_call(query, key, value, query_offsets, key_offsets, mask, seed, dropout, scale,
                                           left, right, self, max_query_length, max_key_length, /*trains=*/true);
-  check_like(op, "out", out, query, {query.size(0), query.size(1), value.size(2)});
-  check_like(op, "grad", grad, query, out.sym_sizes());
-  check_like(op, "statistics", statistics, query.new_empty({}, wide_type(query)), {query.size(0), query.size(1), 2});
-  check_like(op, "random_state", random_state, query.new_empty({}, at::kLong), {2});
+  check_like(kAttention, "out", out, query, {query.size(0), query.size(1), value.size(2)});
+  check_like(kAttention, "grad", grad, query, out.sym_sizes());
+  check_like(kAttention, "statistics", statistics, query.new_empty({}, wide_type(query)),
+             {query.size(0), query.size(1), 2});
+  check_like(kAttention, "random_state", random_state, query.new_empty({}, at::kLong), {2});
   for_mask = for_mask && mask;
   const AttentionResult result{out, statistics, random_state};
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -125,10 +125,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
   return {(*grads)[0], (*grads)[1], (*grads)[2], for_mask ? (*grads)[3] : query.new_empty({0})};
 }
 
-Triple forward_with_history(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& query_offsets,
-                            const Tensor& key_offsets, const MaybeTensor& mask, const MaybeTensor& seed, double dropout,
-                            double scale, int64_t left, int64_t right, bool self, MaybeSize max_query_length,
-                            MaybeSize max_key_length, bool trains) {
+ThreeTensors forward_with_history(const Tensor& query, const Tensor& key, const Tensor& value,
+                                  const Tensor& query_offsets, const Tensor& key_offsets, const MaybeTensor& mask,
+                                  const MaybeTensor& seed, double dropout, double scale, int64_t left, int64_t right,
+                                  bool self, MaybeSize max_query_length, MaybeSize max_key_length, bool trains) {
   const Tensor bias = mask.value_or(Tensor());
   const bool records = needs_history({query, key, value, bias});
   const auto [out, statistics, state] =
@@ -160,11 +160,11 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
                  std::optional<double> given_scale, at::OptionalIntArrayRef window, MaybeSize max_query_length,
                  MaybeSize max_key_length, bool mask_in_blocks) {
   MaybeTensor mask = given_mask;
-  TORCH_CHECK(!mask_in_blocks || (mask && mask->defined() && in_blocks(*mask)), op,
+  TORCH_CHECK(!mask_in_blocks || (mask && mask->defined() && in_blocks(*mask)), kAttention,
               ": with mask_in_blocks, mask must have the shape (heads, pairs).");
   while (!mask_in_blocks && mask && mask->defined() && mask->dim() < 4) mask = mask->unsqueeze(0);
   check_arguments(query, key, value, query_offsets, key_offsets, mask, dropout);
-  TORCH_CHECK_VALUE(!window || (window->size() == 2 && window->front() >= -1 && window->back() >= -1), op,
+  TORCH_CHECK_VALUE(!window || (window->size() == 2 && window->front() >= -1 && window->back() >= -1), kAttention,
                     ": window must be (left, right), each a number of rows or -1 for all, but is ", *window, ".");
   const int64_t left = window ? window->front() : -1, right = is_causal ? 0 : window ? window->back() : -1;
   const double scale =

@@ -18,13 +18,13 @@ Tensor converted(const Tensor& tensor, at::ScalarType dtype) {
 }  // namespace
 
 WeightingOf::WeightingOf(const AttentionCall& call) {
-  const char* op = "attention";
   Weighting& w = described;
   w.queries = call.queries.offsets, w.keys = call.keys.offsets;
   w.heads = call.query.size(1);
   if (call.mask && in_blocks(*call.mask)) {
     const Tensor pairs = call.queries.offsets.tensor.diff().to(at::kLong) * call.keys.offsets.tensor.diff();
-    const CheckedOffsets starts(op, call::offsets(pairs), call.mask->size(1), "the running sum of the items' pairs");
+    const CheckedOffsets starts(kAttention, call::offsets(pairs), call.mask->size(1),
+                                "the running sum of the items' pairs");
     starts.check_on_device();
     blocks_ = starts, kept_.push_back(starts.tensor);
   }
@@ -40,7 +40,7 @@ WeightingOf::WeightingOf(const AttentionCall& call) {
   w.right = call.right < 0 ? kOpen : lesser(call.right, kOpen);
   w.scale = call.scale;
   if (!call.seed) return;
-  check_like(op, "seed", *call.seed, call.query.new_empty({}, at::kLong), {});
+  check_like(kAttention, "seed", *call.seed, call.query.new_empty({}, at::kLong), {});
   const double p = call.dropout;
   w.dropout = {call.seed->const_data_ptr<int64_t>(), static_cast<uint32_t>(p * UINT32_MAX), p < 1 ? 1 / (1 - p) : 0};
 }

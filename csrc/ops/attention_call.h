@@ -8,6 +8,8 @@
 
 namespace ragged {
 
+constexpr const char* kAttention = "attention";  // the name in messages
+
 // The queries or the keys.
 struct AttentionSide {
   CheckedOffsets offsets;

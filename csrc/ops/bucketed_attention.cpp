@@ -7,7 +7,6 @@
 namespace ragged {
 namespace {
 
-constexpr const char* op = "attention";
 enum Side { kQueries, kKeys };
 
 // A run of items, of queries or of keys.
@@ -44,8 +43,8 @@ Buckets buckets_of(const AttentionCall& call) {
     sizes.assign(queries.items,
                  {lesser(*call.queries.max_length, queries.total), lesser(*call.keys.max_length, keys.total), 1});
   } else {
-    read_lengths(op, queries, kQueries, sizes);
-    if (!call.self) read_lengths(op, keys, kKeys, sizes);
+    read_lengths(kAttention, queries, kQueries, sizes);
+    if (!call.self) read_lengths(kAttention, keys, kKeys, sizes);
     for (size_t item = 0; call.self && item < sizes.size(); ++item) sizes[item][kKeys] = sizes[item][kQueries];
   }
   // Scores and rows are each moved about three times, but a bucket takes about three calls.

@@ -12,7 +12,7 @@
 namespace ragged {
 namespace {
 
-constexpr const char* op = "buckets";
+constexpr const char* kBuckets = "buckets";
 constexpr int64_t kAlignment = 8;  // tensor cores want sizes that it divides
 
 // A power of two and the bit below it.
@@ -119,7 +119,8 @@ Slots Buckets::slots(int operand, const Offsets& items, int64_t lines) const {
 }
 
 Tensor Buckets::allocate(int operand, int64_t lines, int64_t width, const at::TensorOptions& options) const {
-  return ragged::allocate(op, {checked_product(op, {slots(operand, {}, lines).slots.total, lines}), width}, options);
+  return ragged::allocate(kBuckets, {checked_product(kBuckets, {slots(operand, {}, lines).slots.total, lines}), width},
+                          options);
 }
 
 Tensor Buckets::pad(int operand, const Tensor& values, const Offsets& items, const Fill& fill) const {
@@ -134,7 +135,7 @@ Tensor Buckets::pad(int operand, const Tensor& values, const Offsets& items, con
 Tensor Buckets::unpad(int operand, const Tensor& padded, const Offsets& items, int64_t lines, bool by_row) const {
   const int64_t width = padded.size(1), *ranks = table_.const_data_ptr<int64_t>() + count_;
   const Tensor values = ragged::allocate(
-      op, by_row ? Shape{items.total, lines, width} : Shape{lines, items.total, width}, padded.options());
+      kBuckets, by_row ? Shape{items.total, lines, width} : Shape{lines, items.total, width}, padded.options());
   Sources sources;
   const Slots layout = slots(operand, items, lines);
   const Rows rows = sources.rows(padded);

@@ -9,7 +9,7 @@
 namespace ragged {
 namespace {
 
-constexpr const char* kOp = "constant_pad_nd";
+constexpr const char* kConstantPad = "constant_pad_nd";
 
 // The pads of `dim`. They are listed from the last dim back.
 std::pair<SymInt, SymInt> pads_of(const Tensor& self, c10::SymIntArrayRef pad, int64_t dim) {
@@ -19,23 +19,24 @@ std::pair<SymInt, SymInt> pads_of(const Tensor& self, c10::SymIntArrayRef pad, i
 
 // With the strides that torch gives: a pure crop keeps the order of the dims, and else only channels-last is kept.
 Tensor allocate_output(const Tensor& self, c10::SymIntArrayRef pad) {
-  check_plain(kOp, "self", self, 0);
-  TORCH_CHECK(pad.size() % 2 == 0, kOp, ": Length of pad must be even, but pad is ", pad, ".");
+  check_plain(kConstantPad, "self", self, 0);
+  TORCH_CHECK(pad.size() % 2 == 0, kConstantPad, ": Length of pad must be even, but pad is ", pad, ".");
   const int64_t first_padded = self.dim() - static_cast<int64_t>(pad.size() / 2);
-  TORCH_CHECK(first_padded >= 0, kOp, ": Length of pad should be no more than twice the number of dimensions, but pad ",
-              "is ", pad, " and the shape is ", self.sym_sizes(), ".");
+  TORCH_CHECK(first_padded >= 0, kConstantPad,
+              ": Length of pad should be no more than twice the number of dimensions, but pad ", "is ", pad,
+              " and the shape is ", self.sym_sizes(), ".");
   Shape shape = shape_of({}, self, 0);
   for (int64_t d = first_padded; d < self.dim(); ++d) {
     const auto [left, right] = pads_of(self, pad, d);
-    const SymInt kept = checked_sum(kOp, checked_sum(kOp, shape[d], left.min(0)), right.min(0));
-    TORCH_SYM_CHECK(kept.sym_ge(0), kOp, ": the pads (", left, ", ", right, ") crop dim ", d, " of size ", shape[d],
-                    " to a negative size.");
-    shape[d] = checked_sum(kOp, checked_sum(kOp, shape[d], left), right);
+    const SymInt kept = checked_sum(kConstantPad, checked_sum(kConstantPad, shape[d], left.min(0)), right.min(0));
+    TORCH_SYM_CHECK(kept.sym_ge(0), kConstantPad, ": the pads (", left, ", ", right, ") crop dim ", d, " of size ",
+                    shape[d], " to a negative size.");
+    shape[d] = checked_sum(kConstantPad, checked_sum(kConstantPad, shape[d], left), right);
   }
   const auto crops = [](const SymInt& amount) { return TORCH_GUARD_OR_FALSE(amount.sym_le(0)); };
-  if (self.is_contiguous_or_false() && self.dim() < 4) return allocate(kOp, shape, self.options());
+  if (self.is_contiguous_or_false() && self.dim() < 4) return allocate(kConstantPad, shape, self.options());
   if (!std::all_of(pad.begin(), pad.end(), crops)) {
-    return allocate(kOp, shape, self.options(), self.suggest_memory_format());
+    return allocate(kConstantPad, shape, self.options(), self.suggest_memory_format());
   }
   Tensor cropped = self;
   for (int64_t d = first_padded; d < self.dim(); ++d) {
@@ -75,14 +76,15 @@ void copy_padded(const Tensor& self, c10::SymIntArrayRef pad, const Fill& fill, 
   }
   dims.resize(std::max<size_t>(dims.size(), 3), {1, 0, 1, 0});
   const int64_t outer_dims = dims.size() - 3;
-  TORCH_CHECK(outer_dims <= kMaxDims, kOp, ": at most ", kMaxDims, " dims are supported, but got ", self.dim(), ".");
+  TORCH_CHECK(outer_dims <= kMaxDims, kConstantPad, ": at most ", kMaxDims, " dims are supported, but got ", self.dim(),
+              ".");
   BorderPlan plan{{}, data, dims[0].stride, dims[1], dims[2], outer_dims, {}};
   std::copy(dims.begin() + 3, dims.end(), plan.outer);
   run_plan(plan, output, dims[0].size, fill);
 }
 
 Tensor constant_pad_nd(const Tensor& self, c10::SymIntArrayRef pad, const Scalar& value) {
-  const Fill fill(kOp, "value", value, self.scalar_type());
+  const Fill fill(kConstantPad, "value", value, self.scalar_type());
   Tensor output = allocate_output(self, pad);
   if (!output.is_meta() && output.numel() > 0) copy_padded(self, pad, fill, output);
   return output;

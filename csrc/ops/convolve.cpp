@@ -11,7 +11,7 @@ namespace ragged {
 namespace {
 
 using at::IntArrayRef;
-constexpr const char* kOp = "convolve";
+constexpr const char* kConvolve = "convolve";
 
 // The dense convolution of a chunk of tiles, and its two adjoints. The weight is (out, in / groups, *window).
 class DenseConvolution {
@@ -65,40 +65,40 @@ class DenseConvolution {
 };
 
 Tensor checked_rows(const char* name, const Tensor& rows, const Tensor& weight, int64_t channels) {
-  check_plain(kOp, name, rows, 0);
-  check_same_device(kOp, name, rows, "weight", weight);
-  TORCH_CHECK(is_kernel_float(rows.scalar_type()) && rows.scalar_type() == weight.scalar_type(), kOp, ": ", name,
+  check_plain(kConvolve, name, rows, 0);
+  check_same_device(kConvolve, name, rows, "weight", weight);
+  TORCH_CHECK(is_kernel_float(rows.scalar_type()) && rows.scalar_type() == weight.scalar_type(), kConvolve, ": ", name,
               " and weight must have one floating-point dtype, but are ", rows.scalar_type(), " and ",
               weight.scalar_type(), ".");
-  TORCH_CHECK(rows.dim() == 2 && rows.size(1) == channels, kOp, ": a weight of shape ", weight.sizes(), " needs ", name,
-              " of shape (rows, ", channels, "), but got ", rows.sizes(), ".");
+  TORCH_CHECK(rows.dim() == 2 && rows.size(1) == channels, kConvolve, ": a weight of shape ", weight.sizes(), " needs ",
+              name, " of shape (rows, ", channels, "), but got ", rows.sizes(), ".");
   return dense_as(rows, rows.scalar_type());
 }
 
 Tiles tiles_for(const Tensor& weight, const Tensor& read, std::optional<int64_t> read_rows, const Tensor& written,
                 std::optional<int64_t> written_rows, IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation,
                 int64_t groups) {
-  check_plain(kOp, "weight", weight, 3);
-  TORCH_CHECK_VALUE(groups >= 1 && weight.numel() > 0 && weight.size(0) % groups == 0, kOp, ": a weight of shape ",
-                    weight.sizes(), " cannot have ", groups, " groups.");
-  const Window window(kOp, weight.sizes().slice(2), stride, padding, dilation);
+  check_plain(kConvolve, "weight", weight, 3);
+  TORCH_CHECK_VALUE(groups >= 1 && weight.numel() > 0 && weight.size(0) % groups == 0, kConvolve,
+                    ": a weight of shape ", weight.sizes(), " cannot have ", groups, " groups.");
+  const Window window(kConvolve, weight.sizes().slice(2), stride, padding, dilation);
   const WindowWork work{weight.size(1) * groups, weight.size(0), weight.numel(), weight.numel() * weight.element_size(),
                         groups == 1};
-  return Tiles(kOp, Planes(kOp, "sizes", read, window.rank, read_rows),
-               Planes(kOp, "sizes", written, window.rank, written_rows), window, work, weight);
+  return Tiles(kConvolve, Planes(kConvolve, "sizes", read, window.rank, read_rows),
+               Planes(kConvolve, "sizes", written, window.rank, written_rows), window, work, weight);
 }
 
 Tensor convolve(const Tensor& values, const Tensor& sizes, const Tensor& new_sizes, const Tensor& weight,
                 const MaybeTensor& bias, IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, int64_t groups,
                 bool transposed, std::optional<SymInt> total_length) {
-  check_plain(kOp, "values", values, 2);
-  const auto total = checked_total(kOp, total_length);
+  check_plain(kConvolve, "values", values, 2);
+  const auto total = checked_total(kConvolve, total_length);
   const Tiles tiles =
       transposed ? tiles_for(weight, new_sizes, total, sizes, values.size(0), stride, padding, dilation, groups)
                  : tiles_for(weight, sizes, values.size(0), new_sizes, total, stride, padding, dilation, groups);
   const int64_t in = weight.size(1) * groups, out = weight.size(0);
   const Tensor rows = checked_rows("values", values, weight, transposed ? out : in);
-  if (bias) check_like(kOp, "bias", *bias, weight, {transposed ? in : out});
+  if (bias) check_like(kConvolve, "bias", *bias, weight, {transposed ? in : out});
   const DenseConvolution dense(tiles, weight, groups);
   if (!transposed) {
     const Tensor result = tiles.results(out, rows.options());
@@ -118,8 +118,8 @@ Tensor convolve(const Tensor& values, const Tensor& sizes, const Tensor& new_siz
 Tensor weight_gradient(const Tensor& read, const Tensor& read_sizes, const Tensor& written, const Tensor& written_sizes,
                        const Tensor& weight, IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation,
                        int64_t groups) {
-  check_plain(kOp, "values", read, 2);
-  check_plain(kOp, "the gradient", written, 2);
+  check_plain(kConvolve, "values", read, 2);
+  check_plain(kConvolve, "the gradient", written, 2);
   const Tiles tiles =
       tiles_for(weight, read_sizes, read.size(0), written_sizes, written.size(0), stride, padding, dilation, groups);
   const Tensor values = checked_rows("values", read, weight, weight.size(1) * groups);
@@ -131,7 +131,7 @@ Tensor weight_gradient(const Tensor& read, const Tensor& read_sizes, const Tenso
                                              tiles.cut(TileSide::kWritten, chunk, grad, 0));
     sum = sum.defined() ? sum.add_(part) : part.to(at::toOpMathType(part.scalar_type()));
   }
-  const Tensor result = allocate(kOp, weight.sym_sizes(), weight.options());
+  const Tensor result = allocate(kConvolve, weight.sym_sizes(), weight.options());
   return sum.defined() ? result.copy_(sum) : result.zero_();
 }
 

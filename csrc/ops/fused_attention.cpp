@@ -21,8 +21,8 @@ int64_t longest_of(const AttentionSide& side) {
 }
 
 // The queries or the keys, as those kernels take them. They trust their offsets, so they get a copy that stays inside.
-struct Side {
-  Side(const AttentionSide& given, int64_t its_longest, int64_t limit)
+struct FusedSide {
+  FusedSide(const AttentionSide& given, int64_t its_longest, int64_t limit)
       : offsets(given.offsets.tensor.new_empty(given.offsets.items + 1, at::kInt)),
         total(given.offsets.total),
         longest(its_longest) {
@@ -81,7 +81,7 @@ struct Fused {
         shares_offsets(call.self && call.query.size(0) == call.key.size(0)),
         queries(call.queries, longest_queries,
                 lesser(call.queries.limits.longest, shares_offsets ? call.keys.limits.longest : INT64_MAX)),
-        keys(shares_offsets ? queries : Side(call.keys, longest_of(call.keys), call.keys.limits.longest)),
+        keys(shares_offsets ? queries : FusedSide(call.keys, longest_of(call.keys), call.keys.limits.longest)),
         causal(call.left < 0 && call.right == 0),
         left(lesser(call.left, INT32_MAX / 4)),
         right(lesser(call.right, INT32_MAX / 4)) {}
@@ -93,7 +93,7 @@ struct Fused {
   }
 
   // They may leave the rows of an item unwritten if it is empty on the other side.
-  Tensor unbatched(const Tensor& batch, const Side& own, const Side& other, int64_t heads) const {
+  Tensor unbatched(const Tensor& batch, const FusedSide& own, const FusedSide& other, int64_t heads) const {
     Tensor rows = batch.squeeze(0);
     if (!call.self)
       rows.masked_fill_(per_row(call::spread(other.offsets.diff().eq(0), own.offsets, own.total), rows), 0);
@@ -109,8 +109,8 @@ struct Fused {
 
   const AttentionCall& call;
   bool shares_offsets;
-  Side queries;
-  Side keys;
+  FusedSide queries;
+  FusedSide keys;
   bool causal;
   int64_t left;
   int64_t right;

@@ -10,7 +10,7 @@
 namespace ragged {
 namespace {
 
-constexpr const char* op = "matmul_blocks";
+constexpr const char* kMatmulBlocks = "matmul_blocks";
 
 // Where the matrices of a, of b and of the result start. They are checked on the host, where `sizes` is.
 struct Starts {
@@ -20,7 +20,7 @@ struct Starts {
         of_out(of(sizes.slice(1, 0, 3, 2), total, "the running sum of the sizes in the result")) {}
 
   static CheckedOffsets of(const Tensor& sizes, std::optional<int64_t> total, const char* name) {
-    const CheckedOffsets offsets(op, block_offsets(op, sizes), total, name);
+    const CheckedOffsets offsets(kMatmulBlocks, block_offsets(kMatmulBlocks, sizes), total, name);
     offsets.check_on_device();
     return offsets;
   }
@@ -67,24 +67,24 @@ Tensor reordered(const Tensor& sizes, int first, int second, int third) {
 
 Tensor matmul_blocks(const Tensor& a, const Tensor& b, const Tensor& sizes, bool transpose_a, bool transpose_b,
                      std::optional<SymInt> total_length) {
-  check_plain(op, "a", a, 0);
-  check_plain(op, "b", b, 0);
-  check_plain(op, "sizes", sizes, 0);
-  check_same_device(op, "a", a, "b", b);
-  check_same_device(op, "a", a, "sizes", sizes);
-  TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(0) == b.size(0) && sizes.dim() == 2 && sizes.size(1) == 3, op,
-              ": expected shapes (heads, n), (heads, m) and (B, 3), but got ", a.sizes(), ", ", b.sizes(), " and ",
-              sizes.sizes(), ".");
+  check_plain(kMatmulBlocks, "a", a, 0);
+  check_plain(kMatmulBlocks, "b", b, 0);
+  check_plain(kMatmulBlocks, "sizes", sizes, 0);
+  check_same_device(kMatmulBlocks, "a", a, "b", b);
+  check_same_device(kMatmulBlocks, "a", a, "sizes", sizes);
+  TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(0) == b.size(0) && sizes.dim() == 2 && sizes.size(1) == 3,
+              kMatmulBlocks, ": expected shapes (heads, n), (heads, m) and (B, 3), but got ", a.sizes(), ", ",
+              b.sizes(), " and ", sizes.sizes(), ".");
   const auto dtype = a.scalar_type(), wide = dtype == at::kDouble ? at::kDouble : at::kFloat;
-  TORCH_CHECK(is_kernel_float(dtype) && b.scalar_type() == dtype, op,
+  TORCH_CHECK(is_kernel_float(dtype) && b.scalar_type() == dtype, kMatmulBlocks,
               ": the operands must have one floating-point dtype, but are ", dtype, " and ", b.scalar_type(), ".");
-  const Tensor on_host = read_on_host(op, sizes);
-  const Starts starts(a, b, on_host, checked_total(op, total_length));
-  const IndexVector table(op, "sizes", on_host.flatten());
+  const Tensor on_host = read_on_host(kMatmulBlocks, sizes);
+  const Starts starts(a, b, on_host, checked_total(kMatmulBlocks, total_length));
+  const IndexVector table(kMatmulBlocks, "sizes", on_host.flatten());
   const auto kernel = On(a.device())->items.matmul_blocks;
   if (!kernel) return multiply_in_buckets(a, b, table, starts, transpose_a, transpose_b);
   const Tensor left = dense_as(a, wide), right = dense_as(b, wide);
-  const Tensor out = allocate(op, {a.size(0), starts.of_out.total}, left.options());
+  const Tensor out = allocate(kMatmulBlocks, {a.size(0), starts.of_out.total}, left.options());
   if (out.numel() > 0) {
     kernel({table,
             a.size(0),

@@ -17,8 +17,6 @@
 namespace ragged {
 namespace {
 
-constexpr const char* kOp = "sparse_mul";
-
 bool is_sparse(const Tensor& tensor) {
   return tensor.is_sparse() || tensor.key_set().has_any(c10::DispatchKeySet(c10::DispatchKey::SparseCsr));
 }
@@ -121,7 +119,7 @@ Tensor as(const Tensor& values, at::ScalarType dtype) {
 
 Tensor scaled(const Tensor& values, const Tensor& number) {
   if (values.nbytes() < kHugePageThreshold || needs_history({values, number})) return values * number;
-  Tensor output = allocate(kOp, values.sym_sizes(), values.options());
+  Tensor output = allocate(kSparseMul, values.sym_sizes(), values.options());
   return at::mul_out(output, values, number);
 }
 
@@ -180,13 +178,13 @@ void record_product(const Tensor& self, const Tensor& other, const Tensor& produ
 
 Tensor sparse_mul(const Tensor& self, const Tensor& other) {
   if (!is_sparse(self) && is_sparse(other)) return sparse_mul(other, self);
-  TORCH_CHECK(is_sparse(self), kOp, ": one operand must be sparse, but the layouts are ", self.layout(), " and ",
+  TORCH_CHECK(is_sparse(self), kSparseMul, ": one operand must be sparse, but the layouts are ", self.layout(), " and ",
               other.layout(), ". Use torch.mul.");
-  if (!is_sparse(other)) check_plain(kOp, "the other operand", other, 0);
+  if (!is_sparse(other)) check_plain(kSparseMul, "the other operand", other, 0);
   const bool is_number = !is_sparse(other) && other.dim() == 0 && other.is_cpu();
-  if (!is_number) check_same_device(kOp, "the sparse operand", self, "the other", other);
+  if (!is_number) check_same_device(kSparseMul, "the sparse operand", self, "the other", other);
   const at::DimVector size = at::infer_size_dimvector(self.sizes(), other.sizes());
-  checked_product(kOp, size);
+  checked_product(kSparseMul, size);
   const auto dtype = at::result_type(self, other);
   const bool tracked = needs_history({self, other});
   const auto multiply = [&] {

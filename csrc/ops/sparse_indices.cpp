@@ -10,34 +10,33 @@
 namespace ragged {
 namespace {
 
-constexpr const char* kOp = "sparse_mul";
-
 // A pattern as the kernels take it.
 class CheckedEntries : public Entries {
  public:
   // An entry's key is its place in a tensor with these sizes and strides, or in a contiguous one.
   CheckedEntries(const Pattern& pattern, at::IntArrayRef shape, at::IntArrayRef strides = {}) : Entries{} {
     const int64_t first = pattern.compressed.has_value();
-    check_plain(kOp, "indices", pattern.indices, 0);
-    check_index_dtype(kOp, "indices", pattern.indices);
+    check_plain(kSparseMul, "indices", pattern.indices, 0);
+    check_index_dtype(kSparseMul, "indices", pattern.indices);
     TORCH_CHECK(first ? pattern.indices.dim() == 1 && pattern.dims() == 2
                       : pattern.indices.dim() == 2 && pattern.indices.size(0) == pattern.dims(),
-                kOp, ": indices has shape ", pattern.indices.sizes(), ", which does not fit the sparse size ",
+                kSparseMul, ": indices has shape ", pattern.indices.sizes(), ", which does not fit the sparse size ",
                 c10::SymIntArrayRef(pattern.size), ".");
-    TORCH_CHECK(pattern.dims() <= kMaxDims, kOp, ": at most ", kMaxDims, " sparse dims are supported, but got ",
+    TORCH_CHECK(pattern.dims() <= kMaxDims, kSparseMul, ": at most ", kMaxDims, " sparse dims are supported, but got ",
                 pattern.dims(), ".");
-    TORCH_CHECK(shape.size() == pattern.size.size(), kOp, ": shape ", shape, " does not broadcast to the sparse size ",
-                c10::SymIntArrayRef(pattern.size), ".");
-    checked_product(kOp, shape);
+    TORCH_CHECK(shape.size() == pattern.size.size(), kSparseMul, ": shape ", shape,
+                " does not broadcast to the sparse size ", c10::SymIntArrayRef(pattern.size), ".");
+    checked_product(kSparseMul, shape);
     indices_ = pattern.indices.stride(-1) == 1 ? pattern.indices : pattern.indices.contiguous();
     count = indices_.size(-1);
     dims = pattern.dims() - first;
     uint64_t contiguous_stride = 1;
     for (int64_t d = pattern.dims() - 1; d >= 0; contiguous_stride *= shape[d--]) {
-      const int64_t size = checked_size(kOp, "size", pattern.size[d]);
-      TORCH_CHECK(shape[d] == size || shape[d] == 1, kOp, ": shape ", shape, " does not broadcast to the sparse size ",
-                  c10::SymIntArrayRef(pattern.size), ".");
-      TORCH_CHECK(size > 0 || count == 0, kOp, ": sparse dim ", d, " has size 0, but there are ", count, " entries.");
+      const int64_t size = checked_size(kSparseMul, "size", pattern.size[d]);
+      TORCH_CHECK(shape[d] == size || shape[d] == 1, kSparseMul, ": shape ", shape,
+                  " does not broadcast to the sparse size ", c10::SymIntArrayRef(pattern.size), ".");
+      TORCH_CHECK(size > 0 || count == 0, kSparseMul, ": sparse dim ", d, " has size 0, but there are ", count,
+                  " entries.");
       const int64_t weight = shape[d] == 1 ? 0 : strides.empty() ? contiguous_stride : strides[d];
       if (d < first) {
         row_weight = weight;
@@ -48,10 +47,10 @@ class CheckedEntries : public Entries {
       axes[d - first] = {{data, indices_.scalar_type() == at::kInt}, size, weight};
     }
     if (!first) return;
-    check_same_device(kOp, "crow_indices", *pattern.compressed, "col_indices", indices_);
-    rows = compressed_.emplace(kOp, *pattern.compressed, count, "crow_indices");
-    TORCH_CHECK(rows.items == pattern.size[0], kOp, ": crow_indices has ", rows.items + 1, " entries, but there are ",
-                pattern.size[0], " rows.");
+    check_same_device(kSparseMul, "crow_indices", *pattern.compressed, "col_indices", indices_);
+    rows = compressed_.emplace(kSparseMul, *pattern.compressed, count, "crow_indices");
+    TORCH_CHECK(rows.items == pattern.size[0], kSparseMul, ": crow_indices has ", rows.items + 1,
+                " entries, but there are ", pattern.size[0], " rows.");
   }
 
   // Runs a kernel, which returns false on the CPU if an index is out of range.
@@ -60,8 +59,8 @@ class CheckedEntries : public Entries {
     if (count == 0 || call(On(indices_.device())->sparse)) return;
     for (int64_t d = 0; d < dims; ++d) {
       for (int64_t i = 0; i < count; ++i) {
-        TORCH_CHECK(within(axes[d].indices[i], axes[d].size), kOp, ": entry ", i, " has index ", axes[d].indices[i],
-                    ", which is out of range for a sparse dim of size ", axes[d].size, ".");
+        TORCH_CHECK(within(axes[d].indices[i], axes[d].size), kSparseMul, ": entry ", i, " has index ",
+                    axes[d].indices[i], ", which is out of range for a sparse dim of size ", axes[d].size, ".");
       }
     }
   }
@@ -77,9 +76,9 @@ Pattern pattern_of(const MaybeTensor& compressed, const Tensor& indices, c10::Sy
 
 Tensor sparse_keys(const MaybeTensor& compressed, const Tensor& indices, c10::SymIntArrayRef size,
                    c10::SymIntArrayRef shape) {
-  for (const SymInt& each : shape) checked_size(kOp, "size", each);
+  for (const SymInt& each : shape) checked_size(kSparseMul, "size", each);
   const CheckedEntries entries(pattern_of(compressed, indices, size), C10_AS_INTARRAYREF_SLOW(shape));
-  Tensor keys = allocate(kOp, {entries.count}, indices.options().dtype(at::kLong));
+  Tensor keys = allocate(kSparseMul, {entries.count}, indices.options().dtype(at::kLong));
   entries.run([&](const SparseKernels& kernels) { return kernels.keys(entries, keys.data_ptr<int64_t>()); });
   return keys;
 }
@@ -87,15 +86,15 @@ Tensor sparse_keys(const MaybeTensor& compressed, const Tensor& indices, c10::Sy
 Tensor sparse_gather(const Tensor& given, const MaybeTensor& compressed, const Tensor& indices,
                      c10::SymIntArrayRef size, const MaybeTensor& values) {
   const int64_t dims = size.size();
-  check_plain(kOp, "dense", given, dims);
-  check_same_device(kOp, "indices", indices, "dense", given);
+  check_plain(kSparseMul, "dense", given, dims);
+  check_same_device(kSparseMul, "indices", indices, "dense", given);
   const Tensor dense = flat_stride(given, dims, given.dim()) ? given : given.contiguous();
   const CheckedEntries entries(pattern_of(compressed, indices, size), dense.sizes().slice(0, dims),
                                dense.strides().slice(0, dims));
-  Tensor output = allocate(kOp, shape_of({entries.count}, dense, dims), dense.options());
+  Tensor output = allocate(kSparseMul, shape_of({entries.count}, dense, dims), dense.options());
   Tensor factors;
   if (values) {
-    check_like(kOp, "the sparse values", *values, output, output.sym_sizes());
+    check_like(kSparseMul, "the sparse values", *values, output, output.sym_sizes());
     factors = values->contiguous();
   }
   if (output.numel() == 0) return output;
@@ -145,13 +144,14 @@ Tensor sparse_gather_with_history(const Tensor& dense, const MaybeTensor& compre
 // The positions in a and in b of the keys that both have, as rows of shape (1, shared). It may overwrite a.
 std::pair<Tensor, Tensor> match_keys(const Tensor& a, const Tensor& b) {
   const int64_t count = b.numel() > 0 ? a.numel() : 0;
-  const Tensor partners = allocate(kOp, {count}, a.options());
+  const Tensor partners = allocate(kSparseMul, {count}, a.options());
   int64_t* partner = partners.mutable_data_ptr<int64_t>();
-  TORCH_CHECK(count == 0 || On(a.device())
-                                ->sparse.match(a.const_data_ptr<int64_t>(), count, b.const_data_ptr<int64_t>(),
-                                               b.numel(), partner),
-              kOp, ": the entries of two sparse operands must be sorted and distinct. Coalesce a COO tensor, and sort ",
-              "the indices within each row of a compressed one.");
+  TORCH_CHECK(
+      count == 0 ||
+          On(a.device())
+              ->sparse.match(a.const_data_ptr<int64_t>(), count, b.const_data_ptr<int64_t>(), b.numel(), partner),
+      kSparseMul, ": the entries of two sparse operands must be sorted and distinct. Coalesce a COO tensor, and sort ",
+      "the indices within each row of a compressed one.");
   if (!checks_on_host(a.device())) {
     const Tensor in_a = partners.ge(0).nonzero().view({1, -1});
     return {in_a, partners.take(in_a)};
@@ -165,7 +165,7 @@ std::pair<Tensor, Tensor> match_keys(const Tensor& a, const Tensor& b) {
     shared += found >= 0;
   }
   const auto row = [&](const int64_t* source) {
-    Tensor result = allocate(kOp, {1, shared}, a.options());
+    Tensor result = allocate(kSparseMul, {1, shared}, a.options());
     std::copy_n(source, shared, result.mutable_data_ptr<int64_t>());
     return result;
   };
@@ -176,11 +176,11 @@ std::pair<Tensor, Tensor> match_keys(const Tensor& a, const Tensor& b) {
 std::tuple<Tensor, Tensor, Tensor> sparse_intersect(const MaybeTensor& compressed, const Tensor& indices,
                                                     const MaybeTensor& other_compressed, const Tensor& other_indices,
                                                     c10::SymIntArrayRef size) {
-  check_same_device(kOp, "indices", indices, "other_indices", other_indices);
+  check_same_device(kSparseMul, "indices", indices, "other_indices", other_indices);
   const auto [in_a, in_b] = match_keys(sparse_keys(compressed, indices, size, size),
                                        sparse_keys(other_compressed, other_indices, size, size));
   const int64_t shared = in_a.numel(), dims = compressed ? 1 : size.size(), bytes = indices.itemsize();
-  const Tensor kept = allocate(kOp, compressed ? Shape{shared} : Shape{dims, shared}, indices.options());
+  const Tensor kept = allocate(kSparseMul, compressed ? Shape{shared} : Shape{dims, shared}, indices.options());
   const CheckedEntries entries({std::nullopt, in_a, {indices.size(-1)}}, {indices.size(-1)}, {indices.stride(-1)});
   for (int64_t d = 0; d < dims; ++d) {
     entries.run([&](const SparseKernels& kernels) {
@@ -193,19 +193,19 @@ std::tuple<Tensor, Tensor, Tensor> sparse_intersect(const MaybeTensor& compresse
 }
 
 void check_values(const Pattern& pattern, const Tensor& values) {
-  check_plain(kOp, "values", values, 1);
-  TORCH_CHECK(expect_equal(values.sym_size(0), pattern.count()), kOp, ": values has ", values.sym_size(0),
+  check_plain(kSparseMul, "values", values, 1);
+  TORCH_CHECK(expect_equal(values.sym_size(0), pattern.count()), kSparseMul, ": values has ", values.sym_size(0),
               " entries, but the indices have ", pattern.count(), ".");
 }
 
 // `size` is that of the whole sparse tensor.
 Pattern checked_pattern(const MaybeTensor& compressed, const Tensor& indices, const Tensor& values,
                         c10::SymIntArrayRef size) {
-  check_plain(kOp, "indices", indices, 1);
+  check_plain(kSparseMul, "indices", indices, 1);
   const int64_t dims = static_cast<int64_t>(size.size()) - (values.dim() - 1);
   bool fits = values.dim() > 0 && dims >= 0;
   for (int64_t d = 1; fits && d < values.dim(); ++d) fits = expect_equal(values.sym_size(d), size[dims + d - 1]);
-  TORCH_CHECK(fits, kOp, ": values has shape ", values.sym_sizes(), ", which does not fit the size ", size, ".");
+  TORCH_CHECK(fits, kSparseMul, ": values has shape ", values.sym_sizes(), ", which does not fit the size ", size, ".");
   const Pattern pattern = pattern_of(compressed, indices, size.slice(0, dims));
   check_values(pattern, values);
   return pattern;
@@ -214,7 +214,7 @@ Pattern checked_pattern(const MaybeTensor& compressed, const Tensor& indices, co
 Tensor mul_dense(const MaybeTensor& compressed, const Tensor& indices, const Tensor& values, c10::SymIntArrayRef size,
                  const Tensor& dense) {
   const Pattern pattern = checked_pattern(compressed, indices, values, size);
-  TORCH_CHECK(at::is_expandable_to(dense.sym_sizes(), size), kOp, ": shape ", dense.sym_sizes(),
+  TORCH_CHECK(at::is_expandable_to(dense.sym_sizes(), size), kSparseMul, ": shape ", dense.sym_sizes(),
               " does not broadcast to the size ", size, ".");
   // A 0-dim tensor promotes like a number.
   const Tensor factor = dense.dim() == 0 ? dense.to(at::result_type(values, dense)) : dense;
@@ -272,16 +272,17 @@ Tensor flat_positions(const Pattern& pattern, c10::SymIntArrayRef shape) {
 
 Pattern checked_copy(const Pattern& pattern) {
   const CheckedEntries entries(pattern, std::vector<int64_t>(pattern.dims(), 1));
-  const Tensor indices = allocate(kOp, pattern.indices.sym_sizes(), pattern.indices.options());
+  const Tensor indices = allocate(kSparseMul, pattern.indices.sym_sizes(), pattern.indices.options());
   entries.run([&](const SparseKernels& kernels) { return kernels.copy_indices(entries, indices.data_ptr()); });
   if (!pattern.compressed) return {std::nullopt, indices, pattern.size};
-  return {allocate(kOp, pattern.compressed->sym_sizes(), pattern.compressed->options()).copy_(*pattern.compressed),
-          indices, pattern.size};
+  return {
+      allocate(kSparseMul, pattern.compressed->sym_sizes(), pattern.compressed->options()).copy_(*pattern.compressed),
+      indices, pattern.size};
 }
 
 std::pair<Pattern, Tensor> mul_matching(const Pattern& a, const Tensor& a_values, const Pattern& b,
                                         const Tensor& b_values) {
-  TORCH_CHECK(a.dims() == b.dims(), kOp, ": the operands have ", a.dims(), " and ", b.dims(), " sparse dims.");
+  TORCH_CHECK(a.dims() == b.dims(), kSparseMul, ": the operands have ", a.dims(), " and ", b.dims(), " sparse dims.");
   const auto [in_a, in_b, indices] =
       Operator<sparse_intersect>::call(a.compressed, a.indices, b.compressed, b.indices, a.size);
   Tensor values =

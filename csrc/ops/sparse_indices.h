@@ -5,6 +5,8 @@
 
 namespace ragged {
 
+constexpr const char* kSparseMul = "sparse_mul";  // the name in messages
+
 // Where the entries of a sparse tensor are. Nothing is checked until a function below reads it.
 struct Pattern {
   std::optional<Tensor> compressed;  // (size[0] + 1,) for CSR, and none for COO

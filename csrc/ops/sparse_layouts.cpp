@@ -16,13 +16,12 @@
 namespace ragged {
 namespace {
 
-constexpr const char* kOp = "sparse_mul";
-
 // Reading the arrays directly spares a small call a third of its time.
 template <class Impl>
 const Impl& arrays_of(const Tensor& sparse) {
   const auto* impl = dynamic_cast<const Impl*>(sparse.unsafeGetTensorImpl());
-  TORCH_CHECK(impl, kOp, ": a sparse tensor wrapped by torch.func or a subclass is not supported. Use coo_mul_dense ",
+  TORCH_CHECK(impl, kSparseMul,
+              ": a sparse tensor wrapped by torch.func or a subclass is not supported. Use coo_mul_dense ",
               "and the other operators on indices and values.");
   return *impl;
 }
@@ -33,7 +32,7 @@ Tensor untracked(const Tensor& values) {
 }
 
 int64_t product_of(c10::SymIntArrayRef sizes) {
-  return checked_product(kOp, C10_AS_INTARRAYREF_SLOW(sizes));
+  return checked_product(kSparseMul, C10_AS_INTARRAYREF_SLOW(sizes));
 }
 
 // The coordinates of flat positions in `shape`.
@@ -49,7 +48,7 @@ Tensor unravel(Tensor positions, c10::SymIntArrayRef shape) {
 // Each column of `indices` `times` in a row, beside the coordinates in `shape` that tell its repeats apart.
 std::pair<Tensor, Tensor> repeat_columns(const Tensor& indices, c10::SymIntArrayRef shape) {
   const int64_t entries = indices.size(1), times = entries > 0 ? product_of(shape) : 0;
-  checked_product(kOp, {entries, times});
+  checked_product(kSparseMul, {entries, times});
   return {indices.repeat_interleave(times, 1),
           unravel(at::arange(times, indices.options()), shape).repeat({1, entries})};
 }
@@ -72,7 +71,7 @@ Tensor batched_coordinates(const Tensor& compressed, const Tensor& plain, const 
   if (bad.numel() > 0) {
     const int64_t batch = bad[0].item<int64_t>();
     const Tensor on_host = starts[batch].cpu().contiguous();
-    check_host_offsets(c10::str(kOp, ", in batch ", batch).c_str(), "crow_indices",
+    check_host_offsets(c10::str(kSparseMul, ", in batch ", batch).c_str(), "crow_indices",
                        {{on_host.const_data_ptr()}, counts.size(1), plain.size(-1)});
   }
   return at::cat({unravel(at::repeat_interleave(counts.flatten()), lines), plain.reshape({1, plain.numel()})});
@@ -85,13 +84,13 @@ Format::Format(const Tensor& sparse) : layout(sparse.layout()), size(sparse.size
   if (is_coo()) return;
   const auto& arrays = arrays_of<at::SparseCsrTensorImpl>(sparse);
   index_dtype = arrays.plain_indices().scalar_type();
-  TORCH_CHECK(sparse_dims >= 2 && sparse_dims <= sparse.dim(), kOp, ": values has shape ", arrays.values().sizes(),
-              ", which does not fit the size ", sparse.sizes(), ".");
+  TORCH_CHECK(sparse_dims >= 2 && sparse_dims <= sparse.dim(), kSparseMul, ": values has shape ",
+              arrays.values().sizes(), ", which does not fit the size ", sparse.sizes(), ".");
   if (layout != at::kSparseBsr && layout != at::kSparseBsc) return;
   block = at::DimVector(arrays.values().sizes().slice(sparse_dims - 1, 2));
   TORCH_CHECK(
       block[0] > 0 && block[1] > 0 && size[sparse_dims - 2] % block[0] == 0 && size[sparse_dims - 1] % block[1] == 0,
-      kOp, ": blocks of ", at::IntArrayRef(block), " do not tile the size ", sparse.sizes(), ".");
+      kSparseMul, ": blocks of ", at::IntArrayRef(block), " do not tile the size ", sparse.sizes(), ".");
 }
 
 Shape Format::grid() const {
@@ -149,8 +148,8 @@ Parts take_apart(const Tensor& sparse) {
   values_shape.append(format.entry_shape());
   TORCH_CHECK(compressed.sym_sizes().equals(compressed_shape) && plain.sym_sizes().equals(plain_shape) &&
                   values.sym_sizes().equals(values_shape),
-              kOp, ": crow_indices, col_indices and values have the shapes ", compressed.sizes(), ", ", plain.sizes(),
-              " and ", values.sizes(), ", which do not fit the size ", sparse.sizes(), ".");
+              kSparseMul, ": crow_indices, col_indices and values have the shapes ", compressed.sizes(), ", ",
+              plain.sizes(), " and ", values.sizes(), ", which do not fit the size ", sparse.sizes(), ".");
   if (!format.batched()) return {format, {compressed, plain, grid}, values, true};
   return {format,
           {std::nullopt, batched_coordinates(compressed, plain, grid), grid},
@@ -243,7 +242,7 @@ Parts group_elements(const Elements& elements, const Format& format, const std::
   const Tensor keys = flat_positions({std::nullopt, outer, grid}, grid);
   const Tensor entry_keys =
       kept ? flat_positions(*kept, grid) : std::get<0>(at::unique_consecutive(std::get<0>(keys.sort())));
-  TORCH_CHECK(!kept || entry_keys.numel() < 2 || entry_keys.diff().gt(0).all().item<bool>(), kOp,
+  TORCH_CHECK(!kept || entry_keys.numel() < 2 || entry_keys.diff().gt(0).all().item<bool>(), kSparseMul,
               ": the indices within each row of a compressed tensor must be sorted and distinct.");
   Shape shape{entry_keys.size(0)};
   shape.append(entry_shape);

@@ -6,8 +6,6 @@
 namespace ragged {
 namespace {
 
-constexpr const char* op = "attention";
-
 struct WidenedAttention : Attention {
   explicit WidenedAttention(const AttentionCall& call) : Attention{}, weighting(call) {
     static_cast<Weighting&>(*this) = weighting.described;
@@ -24,7 +22,7 @@ struct WidenedAttention : Attention {
   }
 
   Tensor fresh(const Tensor& like, int64_t row_width, Heads& target) {
-    const Tensor rows = allocate(op, {like.size(0), like.size(1), row_width}, like.options().dtype(dtype));
+    const Tensor rows = allocate(kAttention, {like.size(0), like.size(1), row_width}, like.options().dtype(dtype));
     target = read(rows);
     return rows;
   }
@@ -58,7 +56,8 @@ AttentionGradients tiled_attention_backward(const AttentionCall& call, const Att
     const int64_t sharers = a.queries.items * a.heads / greater(matrices, 1);
     const bool shared = sharers > 1 || (!in_blocks(mask) && mask.size(2) == 1);
     grads.copies = shared ? clamp(sharers, 1, cpu::thread_count()) : 0;
-    mask_grad = allocate(op, shape_of({greater(grads.copies, 1)}, mask, 0), result.statistics.options()).zero_();
+    mask_grad =
+        allocate(kAttention, shape_of({greater(grads.copies, 1)}, mask, 0), result.statistics.options()).zero_();
     grads.mask = a.weighting.pairs_of(mask_grad);
   }
   On(call.query.device())->attention.backward(a, grads);

@@ -1,5 +1,6 @@
 #include "python/wrapper.h"
 
+#include <ATen/Context.h>
 #include <c10/core/SafePyObject.h>
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/functions/utils.h>
@@ -67,6 +68,10 @@ Shape shape_for(const Tensor& rows, py::handle form) {
 // As Tensor._make_wrapper_subclass does.
 Tensor shell(const Tensor& rows, c10::SymIntArrayRef shape, bool dense, bool nested) {
   const at::Device device = rows.device();
+  const bool is_rocm = device.is_cuda() && at::Context::hasROCM();
+  TORCH_CHECK(device.is_cpu() || device.is_meta() || (device.is_cuda() && !is_rocm),
+              "A RaggedTensor runs on the CPU and on NVIDIA GPUs, and cannot move to ", device,
+              is_rocm ? " (ROCm)" : "", ". Move to_padded_tensor() or values() there instead.");
   c10::DispatchKeySet keys(c10::computeDispatchKey(rows.scalar_type(), at::kStrided, device));
   // With the nested key, autograd fills in a missing gradient by zeros_like, and not with dense zeros.
   if (nested) keys = keys.add(c10::DispatchKey::NestedTensor);

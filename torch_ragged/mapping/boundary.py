@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._private import is_compiling
+from ..tensor.aliasing import ReadOnly
 from ..tensor.batch import Batch, is_any_ragged, plain, wrap
 from ..tensor.blocks import with_last
 from ..tensor.checks import expected, known
@@ -49,6 +50,14 @@ def _as_batch(x: Tensor) -> Batch:
     if batch.structure.batch_dim != 0:
         raise ValueError(f"per_item: the batch must be dim 0 of each argument, but is dim {batch.structure.batch_dim}.")
     return batch
+
+
+def source_of(argument: Any) -> Any:
+    """What a write to the function's own form of an argument must reach."""
+    is_torchs = isinstance(argument, Tensor) and not is_any_ragged(argument) and argument.is_nested
+    if is_torchs and (argument.layout == torch.strided or argument.lengths() is not None):
+        return ReadOnly("it is a copy of one of torch's nested tensors, whose rows have gaps")
+    return getattr(argument, "_source", None)
 
 
 class Translator:

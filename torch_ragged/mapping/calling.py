@@ -218,8 +218,8 @@ class _Call:
             run.arguments = {memory_id(x) for x in tensors if has_memory(x)}
             by_identity = {id(given): own for given, own in zip(self.given, arguments, strict=True)}
             for given in self.given if run.items is not None and run.is_whole_batch else ():
-                if getattr(given, "_source", None) is not None:
-                    by_identity[id(given)]._source = given._source
+                if (source := boundary.source_of(given)) is not None:
+                    by_identity[id(given)]._source = source
                 if is_ragged(given) and given._structure.batch_dim == 0:
                     by_identity[id(given)]._levels = given._levels
             args, kwargs = self.contents.mapped(lambda x: by_identity.get(id(x), x))

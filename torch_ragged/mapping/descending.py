@@ -5,11 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from .._private import without_modes
+from ..tensor.aliasing import ReadOnly, dense_view
 from ..tensor.batch import plain
 from ..tensor.gradients import running_for
-from ..tensor.levels import below, covered, for_level_below, has_levels
+from ..tensor.levels import covered, for_level_below, has_levels
 from ..tensor.number import Number
 from ..tensor.sizes import of_level_below
+from ..tensor.type import RaggedTensor
+
+_READ_ONLY = ReadOnly("it is an argument of a second per_item that is a slice, or that the level below shares")
 
 
 def has_level_below(x: Any) -> bool:
@@ -28,10 +32,15 @@ def to_level_below(model: Any, arguments: list[Any]) -> list[Any]:
                 f"per_item inside per_item: each tensor must start as the shape {tuple(model.shape)} does, "
                 f"up to dim {levels.dim}, but one has shape {tuple(x.shape)}."
             )
-        return plain(for_level_below(x, levels, x.dim()))
+        lower = plain(for_level_below(x, levels, x.dim()))
+        is_own = isinstance(x, RaggedTensor) and x._source is None and levels.dim in x._structure.dims
+        if isinstance(lower, RaggedTensor):
+            lower._source = None if is_own else _READ_ONLY
+            return lower
+        return lower if is_own else dense_view(lower, _READ_ONLY)
 
     with without_modes(), running_for(levels.items):
-        return [below(x) if x is model else lowered(x) for x in arguments]
+        return list(map(lowered, arguments))
 
 
 def from_level_below(model: Any, results: list[Any]) -> list[Any]:

@@ -47,6 +47,7 @@ _ABOUT_THE_SHAPE = {questions.size, questions.ask_wrapper, questions.numel, ques
 _GIVE_ONE_VALUE = {questions.only_value, questions.contains}
 _BACKWARD = {Tensor.backward, torch.autograd.backward}
 (_GRAD_FN,) = getters("grad_fn")
+_CHECKPOINT = "torch.utils.checkpoint"
 _SPECIAL = {*BATCH_NORMS, *_BACKWARD, *LOSSES, Tensor.register_hook}
 
 
@@ -87,8 +88,11 @@ class Run(TorchFunctionMode):
             if func in BATCH_NORMS and spans_the_batch(func, args, kwargs):
                 self.take_once("batch norm in training", "a compiled function")
             return func(*args, **kwargs) if self.anchor is None else call_in_graph(self.anchor, func, args, kwargs)
-        if args and type(args[0]) is RaggedTensor and args[0]._structure.hidden:
+        if args and isinstance(args[0], RaggedTensor) and args[0]._structure.hidden:
             rule = RULES.get(func)
+            if rule is questions.size and asking_module() == _CHECKPOINT:
+                with as_plain_tensors():  # it compares the shapes of two runs, whose lengths are not comparable
+                    return func(*args, **kwargs)
             if rule in _ABOUT_THE_SHAPE or (rule is None and func.__name__ == "__get__"):
                 with as_plain_tensors():
                     return apply_rule(func, args, kwargs)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import ops
 from .._extension import _C
-from .._private import jagged_dim_of
+from .._private import JaggedTensor, jagged_dim_of
 from ..ops._common import ragged
 from .aliasing import as_view
 from .batch import Batch, plain, wrap
@@ -66,6 +66,8 @@ def nested_tensor(
 
 def _kept_dims(items: Any, jagged_dim: Dims | None) -> Dims | None:
     """A batch that is built again stays ragged where it was."""
+    if jagged_dim is None and type(items) is JaggedTensor:
+        return jagged_dim_of(items)
     return items.ragged_dim if jagged_dim is None and isinstance(items, RaggedTensor) else jagged_dim
 
 

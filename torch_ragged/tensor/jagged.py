@@ -73,4 +73,5 @@ class JaggedAccessors:
     def _get_min_seqlen(self: Any) -> int:
         return self.lengths().min().item() if len(self) else 0
 
-    _max_seqlen, _min_seqlen = property(_get_max_seqlen), property(_get_min_seqlen)
+    _max_seqlen = _maybe_max_seqlen = property(_get_max_seqlen)
+    _min_seqlen = _maybe_min_seqlen = property(_get_min_seqlen)

@@ -74,7 +74,7 @@ def not_for_levels(func: Any, what: str = "") -> Unsupported:
 def below(x: Any) -> RaggedTensor:
     """The level below, on the very same rows."""
     result = wrap(Batch.of(x).rows, x._structure.below)
-    result._source = x._source
+    result._source, result._levels = x._source, x._strides_below
     return result
 
 
@@ -87,6 +87,7 @@ def covered(lower: Any, outer: Structure) -> Any:
     """The way back from ``below``, for a batch or a dense tensor whose dim 0 is the level below."""
     if isinstance(lower, RaggedTensor):
         result = wrap(Batch.of(lower).rows, Levels(outer, lower._structure))
+        result._strides_below = lower._levels
     else:
         result = wrap(plain(lower)[:, None] if outer.hidden and outer.dims == (1,) else plain(lower), outer)
     if (source := getattr(lower, "_source", None)) is not None:

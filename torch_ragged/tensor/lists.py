@@ -30,8 +30,8 @@ def _is_list(value: Any) -> bool:
 
 
 def ragged_dims_of_lists(items: list[Any]) -> tuple[tuple[int, ...], bool]:
-    """The dims on which lists are ragged, and whether two sizes on one of them differ within an item."""
-    dims, dim, differ_within, level = [1], 1, False, items
+    """The dims on which lists are ragged, and whether each item is a block of numbers, such as a matrix."""
+    dims, dim, are_blocks, level = [1], 1, True, items
     owners, sizes = np.arange(len(items)), np.fromiter(map(len, items), np.int64, len(items))
     while _is_list(first := _first_leaf(level)) or getattr(first, "ndim", 0) > 0:
         level, owners = list(itertools.chain.from_iterable(level)), owners.repeat(sizes)
@@ -40,13 +40,15 @@ def ragged_dims_of_lists(items: list[Any]) -> tuple[tuple[int, ...], bool]:
         else:  # `[]` among arrays has no rows
             table = np.array([getattr(x, "shape", (len(x), *first.shape[1:])) for x in level])
         changes = table[1:] != table[:-1]
-        differ_within |= bool(changes[owners[1:] == owners[:-1]].any())
+        if changes.any():
+            differ_within = changes[owners[1:] == owners[:-1]].any()
+            are_blocks &= _is_list(first) and not differ_within
         if varying := [dim + 1 + int(d) for d in np.flatnonzero(changes.any(0))]:
             dims = [*range(1, dim + 1), *varying]
         if not _is_list(first):
             break
         dim, sizes = dim + 1, table[:, 0]
-    return tuple(dims), differ_within
+    return tuple(dims), are_blocks
 
 
 def dims_of_levels(items: list[Any], dims: tuple[int, ...] | None) -> tuple[int, ...] | None:
@@ -56,5 +58,5 @@ def dims_of_levels(items: list[Any], dims: tuple[int, ...] | None) -> tuple[int,
     first = _first_leaf(items)
     if is_compiling() or not (_is_list(first) or getattr(first, "ndim", 0) > 0):
         return None
-    dims, differ_within = ragged_dims_of_lists(items)
-    return dims if differ_within else None
+    dims, are_blocks = ragged_dims_of_lists(items)
+    return None if are_blocks else dims

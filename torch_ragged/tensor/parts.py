@@ -68,6 +68,9 @@ def part_names(level: int) -> tuple[str, str]:
 def _sizes_and_extents(structure: Any, device: torch.device, is_gradient: bool) -> tuple[Tensor, Tensor]:
     lengths: Any = (structure.count,) if type(structure) is Folded else structure.lengths
     sizes = lengths[0].offsets(device) if len(lengths) == 1 else structure.table(device)
+    for length in lengths:
+        # The backward pass asks this. If the answer fixed a symbol only then, the graph's outputs would be miscounted.
+        known(length.padded == 1)
     shortest = [SHIFT + (-1 if is_gradient else _shortest(length)) for length in lengths]
     extents = sizes.new_empty(*[length.padded for length in lengths], *shortest, 0)
     return _dynamic(sizes, [0]), _dynamic(extents, range(2 * len(lengths)))

@@ -124,6 +124,11 @@ def _from_mixed(items: list[Any], dtype: torch.dtype | None, dims: tuple[int, ..
     if (missing := next((i for i, item in enumerate(items) if item is None), None)) is not None:
         raise TypeError(f"nested_tensor: item {missing} is None. For an item without rows, pass [].")
     tensors = [_as_tensor(item, dtype) for item in items]
+    if (full := next((x for x in tensors if known(x.numel() > 0)), None)) is not None:  # lists of [] have no dtype
+        tensors = [
+            x.to(full.dtype) if type(item) is list and x.numel() == 0 else x
+            for x, item in zip(tensors, items, strict=True)
+        ]
     is_blank = [x.dim() == 1 and not x.requires_grad and known(x.shape[0] == 0) for x in tensors]
     shaped = [x for x, blank in zip(tensors, is_blank, strict=True) if not blank] or [_as_tensor(items[0], None)]
     dims = dims or _varying_dims(shaped)

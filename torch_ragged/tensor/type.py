@@ -174,6 +174,8 @@ class RaggedTensor(JaggedAccessors, Wrapper):  # type: ignore[misc, override]
 class NestedRaggedTensor(RaggedTensor):
     """A batch whose items are batches, such as documents of sentences. ``values()`` is the level below."""
 
+    _strides_below: Any = None  # how the level below would lie in memory (see strides.py)
+
     @classmethod
     @run_eagerly
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """Functions that never join two items of the level below: elementwise ones, and layers on the last dims."""
 
+import operator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..arguments import leaves, mapped
 from ..levels import below, covered, has_levels, not_for_levels
 from ..registry import Function
 from ..rules import creation, dtypes, losses, pointwise, questions
+from ..sizes import LowerLength, given_sizes, ordinary
 from .across import merged
 from .table import call, model_of, nested_rule, on_level_below
 
@@ -21,7 +23,7 @@ def elementwise(func: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 @nested_rule(
-    "linear embedding one_hot layer_norm rms_norm isin bucketize contiguous pin_memory",
+    "linear embedding one_hot layer_norm rms_norm isin bucketize pin_memory",
     F.embedding_bag,
     like=(creation.new_like, dtypes.complex_view, pointwise.initialise),
 )
@@ -45,12 +47,31 @@ def product(func: Function, *args: Any, **kwargs: Any) -> Any:
     return on_level_below(func, args, kwargs, broadcasts=True)
 
 
+@nested_rule("contiguous")
+def contiguous(func: Function, input: Any, **options: Any) -> Any:
+    """A dense slice would have gaps, and be copied."""
+    return on_level_below(func, (input if input._source is None else call(torch.clone, input),), options)
+
+
+def _new_with_levels(func: Function, input: Any, sizes: list[Any], *args: Any, **kwargs: Any) -> Any:
+    levels = input._structure
+    first, own = sizes[: levels.dim + 1], levels.sizes(input._rows)
+    if first[-1] is not own[levels.dim] or not all(map(operator.eq, first[:-1], own)):
+        raise not_for_levels(func, "with sizes that do not start as its shape does")
+    return on_level_below(func, (input, [levels.outer.total, *sizes[len(first) :]], *args), kwargs)
+
+
 @nested_rule("as_tensor", like=(dtypes.convert, creation.new_from))
 def convert(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     """Of another tensor, these use only the dtype and the device."""
     args, kwargs = mapped(lambda x: getattr(x, "_rows", x), (args, kwargs))
     if has_levels(input) and not func.__name__.startswith("new_"):
         return on_level_below(func, (input, *args), kwargs)
+    if has_levels(input) and any(type(size) is LowerLength for size in map(ordinary, leaves(args))):
+        is_one_list = isinstance(args[0], list | tuple)
+        return _new_with_levels(
+            func, input, given_sizes(args[:1] if is_one_list else args, {}), *args[1:] * is_one_list, **kwargs
+        )
     if has_levels(input):  # a new tensor may take the lengths of the outer level
         input = covered(input._rows.new_empty(input._structure.outer.total), input._structure.outer)
     return call(func, input, *args, **kwargs)

@@ -1,6 +1,7 @@
 """Indexing and reshaping. On the batch and the outer level, a call runs on the numbers of the items below."""
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -54,14 +55,19 @@ def _chosen(func: Function, x: Any, choose: Callable[[Any], Any], is_view: bool 
     return call(Tensor.__getitem__, parts(plain(result)[None]), 0)
 
 
+def _has_one_each(numbers: Any) -> bool:
+    """Whether it has no dense dims, other than of size 1."""
+    return known(numbers._rows.shape[1:].numel() == 1)
+
+
 def _placed(func: Function, lower: Batch, numbers: Any) -> Batch:
     """The items of ``lower``, each in the place of its number."""
     if not is_ragged(numbers):
         if numbers.dim() == 1:
             return lower
-    elif (outer := numbers._structure).dims == (numbers.dim() - 1,) and numbers.dim() <= 2:
+    elif (outer := numbers._structure).dims == (numbers.dim() - 1,) and _has_one_each(numbers) and numbers.dim() <= 2:
         return Batch(lower.rows, Levels(outer, lower.structure))
-    elif not outer.dims and type(lower.structure) is Structure and numbers._rows.shape[1:].numel() == 1:
+    elif not outer.dims and type(lower.structure) is Structure and _has_one_each(numbers):
         # Inside per_item, each item has chosen one part.
         own = lower.structure.without_batch()
         lengths = tuple([length.for_items(outer.items) for length in own.lengths])
@@ -107,7 +113,9 @@ def cat(func: Function, tensors: Any, dim: int = 0) -> Any:
 
 
 def _is_basic(entry: Any) -> bool:
-    return entry is None or entry is ... or (isinstance(entry, int | slice) and not isinstance(entry, bool))
+    if isinstance(entry, Tensor):
+        return entry.dim() == 0 and entry.dtype != torch.bool
+    return entry is None or entry is ... or (isinstance(entry, int | Integral | slice) and not isinstance(entry, bool))
 
 
 def _dims_taken(entry: Any) -> int:
@@ -205,6 +213,7 @@ def flatten(func: Function, input: Any, start_dim: int = 0, end_dim: int = -1) -
     if start > outer:
         return on_level_below(torch.flatten, (input, start - outer, end - outer), {})
     if start == outer:
+        input = call(Tensor.contiguous, input)
         return call(torch.flatten, merged(func, input), start, end - 1)
     return call(torch.flatten, call(Tensor.values, input), 0, end - 1)
 
@@ -217,6 +226,8 @@ def reshape(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     sizes, levels = given_sizes(args, kwargs), input._structure
     if isinstance(sizes[0], torch.dtype):
         return on_level_below(func, (input, *sizes), {})
+    if func.__name__ == "reshape" and input._source is not None:  # a dense slice has gaps, and would be copied
+        input = call(Tensor.contiguous, input)
     is_outer = [type(size) is Length and size.is_same(levels.outer.count) for size in sizes[:2]]
     first_size = 1 if levels.hidden else levels.items.count
     if is_outer[1:] == [True] and type(sizes[0]) is not Length and (is_free(sizes[0]) or known(sizes[0] == first_size)):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -16,8 +17,9 @@ from ..dispatch import apply_rule, with_usual_names
 from ..errors import Unsupported
 from ..levels import below, covered, for_level_below, has_levels, not_for_levels
 from ..number import Number
+from ..operands import Frame
 from ..registry import RULES, Function, Rule, functions_named, step
-from ..sizes import of_level_below
+from ..sizes import LowerLength, of_level_below
 from ..type import NestedRaggedTensor, RaggedTensor, ragged_dim
 
 NESTED_RULES: dict[Function, Function] = {}
@@ -89,7 +91,7 @@ def on_level_below(func: Function, args: Args, kwargs: Kwargs, broadcasts: bool 
 
     def lowered(x: Any) -> Any:
         if isinstance(x, Number):
-            return of_level_below(x)
+            return _for_each_part(x, model) if broadcasts and type(x) is not LowerLength else of_level_below(x)
         if not isinstance(x, Tensor) or not (broadcasts or isinstance(x, RaggedTensor)):
             return plain(x)
         if x.dim() > model.dim() or not (broadcasts or has_levels(x)):
@@ -119,6 +121,13 @@ def on_level_below(func: Function, args: Args, kwargs: Kwargs, broadcasts: bool 
     for x in written:
         _after_write(*batches[id(x)])
     return mapped(raised, result)
+
+
+def _for_each_part(number: Number, model: Any) -> Tensor:
+    """A number that differs by item, as an operand for the level below."""
+    dtype, levels = torch.result_type(model._rows, 0.0 if isinstance(number, float) else 0), model._structure
+    each = Frame(levels.outer, levels.dim + 1).rows_of_length(number, model.device)
+    return each.to(dtype).view(-1, *[1] * (model.dim() - levels.dim - 1))
 
 
 def _after_write(x: Any, lower: Any) -> None:

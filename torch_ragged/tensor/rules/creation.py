@@ -13,7 +13,7 @@ from ..errors import unsupported
 from ..length import Length, Size, at_least
 from ..number import Items, Number
 from ..registry import Function, rule
-from ..sizes import given_sizes
+from ..sizes import LowerLength, given_sizes
 from ..strides import of_format, with_levels
 from ..structure import Structure
 from ..type import RaggedTensor
@@ -21,6 +21,7 @@ from ..type import RaggedTensor
 
 def structure_for(name: str, items: Items, sizes: list[Size]) -> tuple[Structure, list[int]]:
     """That of one item with these sizes, and the shape of its rows."""
+    sizes = [size.one() if type(size) is LowerLength else size for size in sizes]
     lengths = {d: size.as_size(name) for d, size in enumerate(sizes) if type(size) is Length}
     structure = Structure(items, tuple(lengths.values()), tuple(lengths), None)
     return structure, [structure.total, *[size for size in sizes if not isinstance(size, Length)]]

@@ -11,7 +11,7 @@ from ...ops._common import Number, Side
 from ..aliasing import view_of_rows
 from ..batch import Batch, wrap
 from ..checks import expected, known
-from ..constructors import with_level_below
+from ..constructors import as_nested_tensor, with_level_below
 from ..errors import unsupported
 from ..items import unbound
 from ..length import Length
@@ -36,8 +36,8 @@ def values(func: Function, input: RaggedTensor) -> Tensor:
 @rule("", RaggedTensor.with_values)
 def with_values(func: Function, input: RaggedTensor, values: Tensor) -> RaggedTensor:
     structure = _visible(func, input)
-    if isinstance(values, RaggedTensor):
-        return with_level_below("with_values", structure, values)
+    if isinstance(values, RaggedTensor) or values.is_nested:
+        return with_level_below("with_values", structure, as_nested_tensor(values))
     place, total = structure.values_dim, input._rows.shape[0]
     rank = input._rows.dim() if place < 0 else max(values.dim(), place + 1)
     if values.dim() != rank or not expected(values.shape[place] == total):

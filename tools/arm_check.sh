@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Builds for aarch64 on an x86-64 Debian machine, and runs the given tests under qemu.
+# It needs the packages g++-aarch64-linux-gnu, qemu-user, mmdebstrap and ninja-build.
+set -euo pipefail
+torch=$1 work=$PWD/build/arm
+shift
+mkdir -p "$work"
+[ -d "$work/root" ] || mmdebstrap -q --variant=extract --arch=arm64 --include=python3.11,libpython3.11-dev,libstdc++6 \
+  bookworm "$work/root" "${DEBIAN_MIRROR:-http://deb.debian.org/debian}"
+[ -d "$work/packages" ] || uv pip install -q --target "$work/packages" --python-version 3.11 \
+  --python-platform aarch64-manylinux_2_35 "torch==$torch" numpy ninja "setuptools>=77" pytest hypothesis expecttest
+
+python=(qemu-aarch64 -L "$work/root" "$work/root/usr/bin/python3.11")
+export PYTHONPATH=$work/packages TORCH_RAGGED_CUDA=0 TORCH_RAGGED_EMULATOR=0
+# The emulated Python starts the host's ninja and cross compiler, which run at full speed.
+CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ CPATH=$work/root/usr/include \
+  "${python[@]}" setup.py -q build --build-base "$work/build" --build-lib "$work/lib"
+
+neon=$(aarch64-linux-gnu-objdump -d "$work"/build/temp*/csrc/cpu/vector/default.o | grep -cE 'fmla\s+v[0-9]+\.4s')
+echo "The vector kernels have $neon NEON multiply-adds of four floats."
+
+cd test
+export PYTHONPATH=$work/lib:$PYTHONPATH
+"${python[@]}" -c 'import re; exec(re.findall(r"```python\n(.*?)```", open("../README.md").read(), re.DOTALL)[0])'
+"${python[@]}" -m pytest -q -m "not large and not compiles" -k "not emulated" "$@"
