@@ -134,9 +134,9 @@ class BertLayer(nn.Module):
         return self.second_norm(x + self.feed_forward(x))
 
 
-def bert_step(compiled: bool, device: str, trains: bool) -> Contest:
+def bert_step(compiled: bool, batches: int, device: str, trains: bool) -> Contest:
     """Forward, backward and SGD under autocast. The compiler takes one layer at a time."""
-    lengths = WORKLOADS["text"].lengths()
+    lengths = torch.cat([WORKLOADS["text"].lengths() for _ in range(batches)])
     ids = torch_ragged.nested_tensor([torch.randint(30_000, (n,)) for n in lengths], device=device)
     padded_ids, real, longest = ids.to_padded_tensor(0), ~ids.padding_mask(), int(lengths.max())
     with torch.device(device):
@@ -173,7 +173,8 @@ def cases() -> Iterator[Case]:
     yield Case("MiniLM", "512 paragraphs", embed_paragraphs, False, False, devices=("cpu",))
     for compiled in (False, True):
         name = "compiled" if compiled else "eager"
-        yield Case("BERT-base step", name, partial(bert_step, compiled), False, False, devices=("cuda",))
+        yield Case("BERT-base step", name, partial(bert_step, compiled, 1), False, False, devices=("cuda",))
+    yield Case("BERT-base step", "eager, 192 items", partial(bert_step, False, 3), False, False, devices=("cuda",))
     for kind, lengths in {
         Encoder: partial(log_normal, 64, 60, 512),
         Recommender: partial(log_normal, 1024, 12, 200),

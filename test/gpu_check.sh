@@ -6,7 +6,7 @@ stage() {
   timeout -s INT -k 5 "$2" "${@:3}" || { echo "== $1 FAILED with status $?"; status=1; }
 }
 export PYTHONUNBUFFERED=1 TORCHINDUCTOR_COMPILE_THREADS=1
-pytest=(python -m pytest -q --tb=short -p no:cacheprovider)
+pytest=(python -m pytest -q --tb=short -p no:cacheprovider --ignore=test/test_libraries.py)  # which needs no GPU
 on_gpu="(cuda or test_gpu.py) and not emulated and not thread_bodies"
 OMP_NUM_THREADS=1 stage tests 110 "${pytest[@]}" -n 14 --dist loadgroup -k "$on_gpu" -m "not compiles" test/test_gpu.py test
 stage benchmarks 170 python -m benchmarks --device cuda --output docs/gpu_results.md

@@ -124,12 +124,31 @@ def checkpointed(function):
     return lambda x: checkpoint(function, x, use_reentrant=False)
 
 
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(context, grad):
+        return grad * context.saved_tensors[0].cos()
+
+
+@pytest.mark.parametrize("sine", [checkpointed(torch.sin), Sine.apply])
 @pytest.mark.parametrize("levels", [1, 2])
-def test_checkpoints_on_both_sides_of_per_item(levels):
+def test_a_checkpoint_around_per_item_saves_an_items_tensors(levels, sine):
     given = documents()
     x = batch_of(given) if levels == 2 else batch_of(given).values()
-    result = checkpointed(per_item(checkpointed(torch.sin)))(x)
-    assert_same_training(result.sum(), sum(s.sin().sum() for s in flat(given)), flat(given))
+
+    def function(x):
+        return per_item(sine)(x * F.dropout(TABLE).sum(0)).sum()
+
+    results = []
+    for wrap in (checkpointed, lambda function: function):
+        torch.manual_seed(0)
+        results.append(wrap(function)(x))
+    assert_same_training(*results, flat(given))
 
 
 @pytest.mark.compiles

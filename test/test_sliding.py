@@ -85,8 +85,8 @@ def test_interpolation(real_device, data, mode):
     def resize(x):
         return F.interpolate(x, mode=mode, **options)
 
-    # On a GPU, torch's gradient of nearest-exact may go to another place than its forward pass has read.
-    reference = (lambda x: resize(x.cpu()).to(x.device)) if mode == "nearest-exact" else None
+    # On a GPU, torch's gradient of the nearest modes may go to another place than its forward pass has read.
+    reference = (lambda x: resize(x.cpu()).to(x.device)) if "nearest" in mode else None
     try:
         check(resize, items(real_device), tolerance=1e-6, reference=reference)
     except RuntimeError as error:

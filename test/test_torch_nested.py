@@ -1,5 +1,9 @@
 """Code that is written for torch.nested takes our batches, and ours takes torch's."""
 
+import _thread
+import operator
+import queue
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -24,6 +28,13 @@ def test_is_nested_is_true_outside_per_item():
     assert x.is_nested and x.transpose(0, 1).is_nested and eval("x.is_nested")
     assert not (x.sum(1).is_nested or x[:, 0].is_nested or x.view(-1, 4).is_nested)
     assert nested.per_item(lambda item: item.is_nested, loop=False)(x) is False
+
+
+def test_a_thread_without_python_frames_may_ask():
+    """As autograd's threads do, on a GPU."""
+    answers, x = queue.SimpleQueue(), nested.nested_tensor(items_of(4))
+    _thread.start_new_thread(list, (map(answers.put, map(operator.attrgetter("is_nested"), [x])),))
+    assert answers.get(timeout=20)
 
 
 def by_kind(x):

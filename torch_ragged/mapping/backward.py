@@ -1,17 +1,21 @@
 """The parts of the backward pass that run a per_item function's own code."""
 
+import contextlib
 import functools
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from .._extension import _C
-from .._private import as_plain_tensors, takes_ragged_gradient, without_modes
+from .._private import as_plain_tensors, innermost_mode, takes_ragged_gradient, without_innermost_mode, without_modes
 from ..tensor.aliasing import shared_by_items
 from ..tensor.batch import Batch, is_any_ragged
+from ..tensor.errors import running
 from ..tensor.gradients import running_for
+from ..tensor.parts import new_wrapper
 from ..tensor.type import RaggedTensor
 from .looping import split_into_items
 
@@ -44,6 +48,35 @@ def _backward(run: Any, reference: Any, *grads: Any) -> tuple[Any, ...]:
             elif not is_any_ragged(grad):
                 results[place] = shared_by_items(grad, items)
     return tuple(results)
+
+
+@contextlib.contextmanager
+def _outside_per_item() -> Iterator[None]:
+    items, running.items = running.items, None
+    try:
+        with contextlib.ExitStack() as popped:
+            while hasattr(innermost_mode(), "anchor"):  # a Run, which imports this file
+                popped.enter_context(without_innermost_mode())
+            yield
+    finally:
+        running.items = items
+
+
+def saving_rows(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> tuple[Any, Any]:
+    """Hooks that show these the rows alone. A checkpoint around per_item would give back a tensor of another run."""
+
+    def pack_rows(x: Any) -> tuple[Any, Any]:
+        with without_modes():
+            is_own = is_any_ragged(x) and x._structure.hidden
+            return pack(x._rows if is_own else x), (type(x), x._structure) if is_own else None
+
+    def unpack_rows(saved: tuple[Any, Any]) -> Tensor:
+        with _outside_per_item():  # where the checkpoint's function ran the first time
+            rows, form = unpack(saved[0]), saved[1]
+        with without_modes():
+            return rows if form is None else new_wrapper(form[0], rows.detach(), form[1], follows=False)
+
+    return pack_rows, unpack_rows
 
 
 class GuardedNode:

@@ -225,7 +225,7 @@ class _Call:
             args, kwargs = self.contents.mapped(lambda x: by_identity.get(id(x), x))
             containers = {i: Contents(x) for i, x in enumerate([*args, *kwargs.values()]) if not isinstance(x, Tensor)}
         try:
-            with run.entered():
+            with run.first_entered():
                 result = self.function(*args, **kwargs)
         finally:
             run.has_ended = True

@@ -37,7 +37,7 @@ from ..tensor.rules.norms import BATCH_NORMS, spans_the_batch
 from ..tensor.structure import Structure
 from ..tensor.type import DenseView, NestedRaggedTensor, RaggedTensor
 from . import drawing
-from .backward import GuardedNode, serve_backward
+from .backward import GuardedNode, saving_rows, serve_backward
 from .looping import Loop, on_equal_items, split_into_items
 from .shares import LOSSES, has_share
 from .sharing import SharedTensors
@@ -47,7 +47,6 @@ _ABOUT_THE_SHAPE = {questions.size, questions.ask_wrapper, questions.numel, ques
 _GIVE_ONE_VALUE = {questions.only_value, questions.contains}
 _BACKWARD = {Tensor.backward, torch.autograd.backward}
 (_GRAD_FN,) = getters("grad_fn")
-_CHECKPOINT = "torch.utils.checkpoint"
 _SPECIAL = {*BATCH_NORMS, *_BACKWARD, *LOSSES, Tensor.register_hook}
 
 
@@ -63,6 +62,8 @@ class Run(TorchFunctionMode):
         self.arguments: set[int] = set()  # their memory
         self.backward_passes = 0  # that parts of the function have started
         self.outer_hooks, self.outer_transforms = saved_tensor_hooks(), transform_depth()
+        if self.outer_hooks is not None and not is_compiling():
+            self.outer_hooks = saving_rows(*self.outer_hooks)
         self.anchor = None  # stands for the items in a graph
         if items is not None:
             self.anchor = wrap(torch.empty(items.count, device=items.device), Structure(items, batch_dim=None))
@@ -79,6 +80,12 @@ class Run(TorchFunctionMode):
         finally:
             running.items, running.interruption = outer
 
+    @contextlib.contextmanager
+    def first_entered(self) -> Iterator[None]:
+        hooks = contextlib.nullcontext() if self.outer_hooks is None else saved_tensors_hooks(*self.outer_hooks)
+        with hooks, self.entered():
+            yield
+
     @run_eagerly
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -90,9 +97,6 @@ class Run(TorchFunctionMode):
             return func(*args, **kwargs) if self.anchor is None else call_in_graph(self.anchor, func, args, kwargs)
         if args and isinstance(args[0], RaggedTensor) and args[0]._structure.hidden:
             rule = RULES.get(func)
-            if rule is questions.size and asking_module() == _CHECKPOINT:
-                with as_plain_tensors():  # it compares the shapes of two runs, whose lengths are not comparable
-                    return func(*args, **kwargs)
             if rule in _ABOUT_THE_SHAPE or (rule is None and func.__name__ == "__get__"):
                 with as_plain_tensors():
                     return apply_rule(func, args, kwargs)

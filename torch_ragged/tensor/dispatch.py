@@ -51,7 +51,9 @@ def is_machinery(module: str) -> bool:
 
 def asking_module(depth: int = 0) -> str:
     """The module whose code made the call that is being dispatched, or that is ``depth`` calls above the caller."""
-    frame: Any = sys._getframe(1 + depth)
+    frame: Any = sys._getframe(1)
+    for _ in range(depth):
+        frame = frame.f_back or frame  # autograd's threads call us straight from C++
     while frame.f_back and frame.f_code.co_name in ("__torch_function__", "with_lengths"):  # ours, and those of modes
         frame = frame.f_back
     # Generated code has no module. It is the compiler's if that runs it, unless it is a user's function from eval.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .._private import is_compiling, without_modes
+from .._private import is_compiling, is_fake, without_modes
 from ..ops._common import ragged
 from .checks import depends_on_data, expected, known, larger, require_all, size_from
 from .number import Items, Number, on_sizes, sent_to
@@ -103,6 +103,12 @@ class Length(Number, torch.SymInt):  # type: ignore[misc, override]
                 return each
             self._each = each
         return self._each
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the sizes can be read without waiting for a device."""
+        sizes: Any = self._given_offsets if self._each is None else self._each
+        return sizes.is_cpu and not is_fake(sizes)
 
     @property
     def padded(self) -> int:

@@ -78,6 +78,6 @@ def _sizes_and_extents(structure: Any, device: torch.device, is_gradient: bool) 
 
 def _shortest(length: Length) -> int:
     """It is -1 if it is not at hand."""
-    if is_fake(length.each) or not length.each.is_cpu or length.items.count == 0:
+    if not length.is_on_host or length.items.count == 0:
         return -1
     return length.cached("shortest", lambda: int(length.each.min()))
