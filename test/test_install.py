@@ -1,5 +1,6 @@
 """The rebuild for another torch, on a copy of the loader with one small source file, and what a package ships."""
 
+import json
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 SOURCE = """
@@ -54,13 +56,30 @@ def test_builds_once_for_several_processes_after_a_killed_build(start_import, tm
     killed.communicate()
     results = [process.communicate(timeout=200) for process in [start_import(), start_import()]]
     assert results[0][0] == results[1][0] and results[0][0].startswith(str(tmp_path / "cache")), results
-    assert sum(errors.count("torch_ragged: building once") for _, errors in results) == 1
+    (line,) = "".join(errors for _, errors in results).splitlines()
+    assert line.startswith("torch_ragged: building once")
     assert not list(tmp_path.glob("cache/*/*/building-*"))
 
 
 def test_without_a_compiler_it_gives_the_command(start_import):
     _, errors = start_import(CXX="no-such-compiler").communicate(timeout=200)
     assert "there is no C++ compiler 'no-such-compiler'. Run: " in errors
+
+
+def test_a_failed_build_keeps_the_compilers_output(start_import, tmp_path):
+    (tmp_path / "small/csrc/module.cpp").write_text("#error on purpose")
+    _, errors = start_import().communicate(timeout=200)
+    (log,) = tmp_path.glob("cache/*/*/build.log")
+    assert f"{log} says why" in errors and "#error on purpose" in log.read_text()
+
+
+def test_a_wheels_build_serves_only_the_releases_that_it_lists(start_import, tmp_path):
+    built = Path(start_import().communicate(timeout=200)[0].strip())
+    shipped = Path(shutil.copy(built, tmp_path / "small" / built.name.replace(".", ".wheel.", 1)))
+    shutil.rmtree(tmp_path / "cache")
+    for commit, wanted in [(torch.version.git_version, shipped.name), ("another", "no C++ compiler")]:
+        (tmp_path / "small/builds.json").write_text(json.dumps({commit: {"cpu": shipped.name, "cuda1": "missing"}}))
+        assert wanted in "".join(start_import(CXX="no-such-compiler").communicate(timeout=200))
 
 
 def test_an_sdist_has_every_source(tmp_path):

@@ -14,7 +14,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-RELEASES = ["2.11.0", "2.12.1", "2.12.0", "2.13.0", "2.14.1", "2.14.0"]  # each minor one is built for its first
+RELEASES = ["2.11.0", "2.13.0", "2.14.1", "2.14.0"]  # each minor one is built for its first
 TESTS = [f"test/test_{name}.py" for name in ("padded", "reduce", "attention", "sparse", "tensor_training")]
 TORCHS_OWN = ["libtorch*", "libc10*", "libcudart*"]
 WORK = Path("build/wheels").absolute()

@@ -23,7 +23,7 @@ def _asker() -> str:
 
 
 def asks_for_gaps() -> bool:
-    return (asking_module(2) if not is_dynamo_compiling() else "").startswith(_READ_LENGTHS_AS_GAPS)
+    return not is_dynamo_compiling() and asking_module(2).startswith(_READ_LENGTHS_AS_GAPS)
 
 
 class JaggedAccessors:

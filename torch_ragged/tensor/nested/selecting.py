@@ -36,7 +36,7 @@ def _chosen(func: Function, x: Any, choose: Callable[[Any], Any], is_view: bool 
     def parts(numbers: Any) -> Any:
         taken = Batch.of(numbers).rows if is_ragged(numbers) else plain(numbers)
         is_run = is_view and shares_memory(taken, every._rows) and (is_compiling() or taken.is_contiguous())
-        is_all = is_run and is_ragged(numbers) and numbers._structure.lengths == levels.lengths
+        is_all = is_run and is_ragged(numbers) and numbers._structure.count is levels.outer.count
 
         def take(batch: Batch) -> Batch:
             lower = Batch(batch.rows, levels.below)
