@@ -76,6 +76,9 @@ def test_a_failed_build_keeps_the_compilers_output(start_import, tmp_path):
 def test_a_wheels_build_serves_only_the_releases_that_it_lists(start_import, tmp_path):
     built = Path(start_import().communicate(timeout=200)[0].strip())
     shipped = Path(shutil.copy(built, tmp_path / "small" / built.name.replace(".", ".wheel.", 1)))
+    (tmp_path / "small/builds.json").write_text(json.dumps({torch.version.git_version: {"cpu": shipped.name}}))
+    built.touch()  # as after --rebuild
+    assert start_import().communicate(timeout=200)[0].strip() == str(built)
     shutil.rmtree(tmp_path / "cache")
     for commit, wanted in [(torch.version.git_version, shipped.name), ("another", "no C++ compiler")]:
         (tmp_path / "small/builds.json").write_text(json.dumps({commit: {"cpu": shipped.name, "cuda1": "missing"}}))

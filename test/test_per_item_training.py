@@ -268,3 +268,16 @@ def test_a_hook_on_a_view_of_a_parameter_sees_each_items_gradient():
 
     per_item(clipping)(nested.nested_tensor([[1.0, 2.0], [1.0, 2.0, 4.0]])).sum().backward()
     assert weight.grad.item() == 2
+
+
+def test_a_custom_function_belongs_to_the_innermost_call():
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda context, x, weight: (context.save_for_backward(x), x * weight)[1])
+        backward = staticmethod(lambda context, grad: (None, (grad * context.saved_tensors[0]).sum()))
+
+    weight, other = torch.tensor(2.0, requires_grad=True), nested.nested_tensor([[1.0, 2.0], [4.0]])
+    total = nested.per_item(lambda x: Scaled.apply(x, weight).sum(1))
+    nested.per_item(lambda x: x * total(other).sum(0))(
+        nested.nested_tensor([[1.0], [1.0, 1.0], [2.0]])
+    ).sum().backward()
+    assert weight.grad == 7 * 5

@@ -17,12 +17,14 @@ from pathlib import Path
 RELEASES = ["2.11.0", "2.13.0", "2.14.1", "2.14.0"]  # each minor one is built for its first
 TESTS = [f"test/test_{name}.py" for name in ("padded", "reduce", "attention", "sparse", "tensor_training")]
 TORCHS_OWN = ["libtorch*", "libc10*", "libcudart*"]
-WORK = Path("build/wheels").absolute()
+WORK = Path("build/wheels", sys.implementation.cache_tag).absolute()
 
 
 def run(*command: object, **environment: str) -> str:
-    arguments = list(map(str, command))
-    return subprocess.run(arguments, check=True, stdout=subprocess.PIPE, text=True, env=os.environ | environment).stdout
+    done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, env=os.environ | environment)
+    if done.returncode:
+        sys.exit(f"{done.stdout}\nThis command has failed: {done.args}")
+    return done.stdout
 
 
 def python_with(release: str) -> Path:
@@ -36,7 +38,9 @@ def python_with(release: str) -> Path:
 
 def build(python: Path, release: str, kind: str, package: Path) -> str:
     """Gives the name of the file, which it puts into ``package``."""
-    code = f"import runpy; runpy.run_path('torch_ragged/_build.py')['run_setup']('csrc', '{release}_for_{kind}')"
+    needs = "" if kind == "cpu" else "assert build['find_toolkit'](), 'no CUDA toolkit matches this torch'"
+    code = f"import runpy; build = runpy.run_path('torch_ragged/_build.py')\n{needs}\n"
+    code += f"build['run_setup']('csrc', '{release}_for_{kind}')"
     folder = WORK / f"{release}-{kind}"
     options = [f"--build-lib={folder}", f"--build-temp={os.path.relpath(folder)}/objects"]
     run(python, "-c", code, "-q", "build_ext", *options, TORCH_RAGGED_CUDA=str(int(kind != "cpu")))

@@ -5,12 +5,12 @@ import sys
 
 import torch
 
-from ._extension import _C, rebuild
+from ._extension import _C, build_into_cache
 
 parser = argparse.ArgumentParser("python -m torch_ragged", description="Prints what was built.")
 parser.add_argument("--rebuild", action="store_true", help="compile again, as after installing the CUDA toolkit")
 if parser.parse_args().rebuild:
-    rebuild()
+    build_into_cache(again=True)
     sys.exit()
 
 print(f"built for torch: {_C.torch_version}, in {_C.__file__}")

@@ -35,7 +35,11 @@ def find_toolkit() -> tuple[str, str] | None:
     if nvcc is None:
         return None
     # The nvcc on PATH may be a wrapper outside the toolkit, so ask it.
-    steps = subprocess.run([nvcc, "--dryrun", "-E", "any.cu"], capture_output=True, text=True, check=True).stderr
+    asked = subprocess.run([nvcc, "--dryrun", "-E", "any.cu"], capture_output=True, text=True)
+    steps = asked.stderr
+    if asked.returncode:
+        print(f"{nvcc} fails: {steps}\nTo build without CUDA, set TORCH_RAGGED_CUDA=0.")
+        sys.exit(1)
     folder = re.findall(r"_HERE_=(.*)", steps)[0]
     major, minor = re.findall(r"__CUDACC_VER_M(?:AJ|IN)OR__=(\d+)", steps)[:2]
     return (str(Path(folder).parent), f"{major}.{minor}") if torch.version.cuda.startswith(f"{major}.") else None

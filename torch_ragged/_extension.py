@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._appdirs import user_cache_dir  # as in torch.utils.cpp_extension, which is slow to import
 
 _PACKAGE = Path(__file__).parent
 _SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"  # installed, or a checkout
@@ -29,7 +30,7 @@ _GET_A_COMPILER = {
 }.get(sys.platform, "sudo apt-get install g++ python3-dev (on Fedora: sudo dnf install gcc-c++ python3-devel)")
 
 
-def build(target: Path) -> None:
+def _build(target: Path) -> None:
     """Compiles the shipped sources for the running torch, and replaces ``target`` only when that is done."""
     from torch.utils.cpp_extension import get_cxx_compiler
 
@@ -59,41 +60,36 @@ def build(target: Path) -> None:
 
 
 def _cached() -> Path:
-    from filelock import FileLock
-    from torch.utils.cpp_extension import get_default_build_root
-
-    digest = hashlib.sha256()
+    """Where a build of these sources for this torch is kept."""
+    digest = hashlib.sha256(f"{torch.version.git_version} {torch.version.cuda}".encode())
     for path in [_PACKAGE / "_build.py", *sorted(_SOURCES.rglob("*.*"))]:
         digest.update(path.read_bytes())
-    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root()).absolute()
-    target = root / "torch_ragged" / f"{Path(_FILE).stem}-{digest.hexdigest()[:16]}" / _FILE
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name("lock")):  # the system releases it when a process dies
-            if not target.exists():
-                build(target)
-    return target
+    root = os.environ.get("TORCH_EXTENSIONS_DIR") or user_cache_dir("torch_extensions")
+    return Path(root, "torch_ragged", f"{Path(_FILE).stem}-{digest.hexdigest()[:16]}", _FILE).absolute()
 
 
-def _prebuilt() -> Path | None:
+def _shipped() -> Path:
     """The commit names a release in all its editions, and tells it from others' builds, whose ABI may differ."""
-    if (_PACKAGE / _FILE).exists():
-        return _PACKAGE / _FILE
     listing = _PACKAGE / "builds.json"
     builds = json.loads(listing.read_text()).get(torch.version.git_version, {}) if listing.exists() else {}
-    name = builds.get(f"cuda{(torch.version.cuda or '').partition('.')[0]}") or builds.get("cpu")
-    return None if name is None else _PACKAGE / name
+    return _PACKAGE / builds.get(f"cuda{(torch.version.cuda or '').partition('.')[0]}", builds.get("cpu", _FILE))
 
 
-def rebuild() -> None:
-    """A wheel's build stays, and the new one comes before it."""
-    build(Path(_C.__file__).with_name(_FILE))
+def build_into_cache(again: bool = False) -> Path:
+    from filelock import FileLock
+
+    (target := _cached()).parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(target.with_name("lock")):  # the system releases it when a process dies
+        if again or not target.exists():
+            _build(target)
+    return target
 
 
 def _load() -> Any:
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 11):  # a pre-release counts as its release
         raise ImportError(f"torch_ragged needs torch 2.11 or later, not {torch.__version__}. Run: pip install -U torch")
-    path = _prebuilt() or _cached()
+    found = [path for path in (_shipped(), _cached()) if path.exists()]
+    path = max(found, key=os.path.getmtime) if found else build_into_cache()  # so a rebuild comes before a wheel's
     spec: Any = importlib.util.spec_from_file_location(f"{__package__}.{path.name.partition('.')[0]}", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

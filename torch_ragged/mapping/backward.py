@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from .._extension import _C
-from .._private import as_plain_tensors, innermost_mode, takes_ragged_gradient, without_innermost_mode, without_modes
+from .._private import innermost_mode, takes_ragged_gradient, without_innermost_mode, without_modes
 from ..tensor.aliasing import shared_by_items
 from ..tensor.batch import Batch, is_any_ragged
 from ..tensor.errors import running
@@ -24,7 +24,7 @@ def serve_backward(x: RaggedTensor, run: Any) -> None:
     """A mode does not see ``Function.apply``. Its output ``x`` tells us of it, and its backward then runs inside."""
     if _C.is_following(x) or run.items is None:
         return
-    with as_plain_tensors():
+    with without_modes():  # the mode of an outer per_item would claim the node
         node = x.grad_fn
     if isinstance(node, BackwardCFunction) and "apply" not in vars(node):
         node.apply = functools.partial(_backward, run, weakref.ref(node))  # type: ignore[method-assign]
