@@ -6,6 +6,7 @@ It has CUDA if torch has, an nvcc of the same major version is found, and TORCH_
 import contextlib
 import logging
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -153,18 +154,32 @@ class Build(cpp_extension.BuildExtension):
         label = f"torch_ragged: building once for torch {torch.__version__}, {'with' if has_cuda else 'without'} CUDA"
         with progress(f"{label} (some minutes)"):
             if sys.platform != "win32" and (root / "torch_headers.h").exists():
+                self.compile_for_each_instruction_set(ext, folder)
                 self.precompile(ext, root / "torch_headers.h", folder)
             super().build_extension(ext)
 
+    def compile_alone(self, ext: Any, source: str, folder: Path, *flags: str) -> str:
+        options = ext.extra_compile_args | {"cxx": [*ext.extra_compile_args["cxx"], *flags]}
+        return self.compiler.compile(
+            [source], str(folder), macros=ext.define_macros, include_dirs=ext.include_dirs, extra_postargs=options
+        )[0]
+
+    def compile_for_each_instruction_set(self, ext: Any, folder: Path) -> None:
+        """clang's pragma for a target misses inherited constructors, so it gets flags.
+
+        These objects are linked last, so that an inline function which others have too keeps the baseline instructions.
+        """
+        version = subprocess.run([*cpp_extension.get_cxx_compiler().split(), "--version"], capture_output=True).stdout
+        for source in sorted(ext.sources) if b"clang" in version and platform.machine() == "x86_64" else ():
+            if target := re.search(r'RAGGED_TARGET\("(.*)"\)', Path(source).read_text()):
+                ext.sources.remove(source)
+                ext.extra_objects.append(
+                    self.compile_alone(ext, source, folder, *[f"-m{x}" for x in target[1].split(",")])
+                )
+
     def precompile(self, ext: Any, header: Path, folder: Path) -> None:
         self.compiler.src_extensions = [*self.compiler.src_extensions, ".h"]
-        (compiled,) = self.compiler.compile(
-            [str(header)],
-            output_dir=str(folder),
-            macros=ext.define_macros,
-            include_dirs=ext.include_dirs,
-            extra_postargs=ext.extra_compile_args,
-        )
+        compiled = self.compile_alone(ext, str(header), folder)
         # The compiler looks for the compiled form beside the header.
         for name, target in {header.name: header, f"{header.name}.gch": compiled}.items():
             (folder / name).unlink(missing_ok=True)

@@ -6,7 +6,6 @@
 #ifndef __AVX__
 #define __AVX__ 1  // sleef.h looks for it, and the pragma does not set it
 #endif
-RAGGED_BEGIN_TARGET("avx2,fma,f16c")
+RAGGED_TARGET("avx2,fma,f16c")
 #include "cpu/vector/table.h"
-RAGGED_END_TARGET
 #endif

@@ -11,7 +11,6 @@
 #ifndef __AVX512F__
 #define __AVX512F__ 1  // sleef.h looks for it, and the pragma does not set it
 #endif
-RAGGED_BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,fma,f16c")
+RAGGED_TARGET("avx512f,avx512bw,avx512vl,avx512dq,fma,f16c")
 #include "cpu/vector/table.h"
-RAGGED_END_TARGET
 #endif

@@ -31,16 +31,10 @@
 #endif
 
 #define RAGGED_PRAGMA(text) _Pragma(#text)
-#if defined(__clang__)
-#define RAGGED_BEGIN_TARGET(features) \
-  RAGGED_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
-#define RAGGED_END_TARGET RAGGED_PRAGMA(clang attribute pop)
-#elif defined(__GNUC__)
-#define RAGGED_BEGIN_TARGET(features) RAGGED_PRAGMA(GCC target(features))
-#define RAGGED_END_TARGET
+#if defined(__GNUC__) && !defined(__clang__)
+#define RAGGED_TARGET(features) RAGGED_PRAGMA(GCC target(features))
 #else
-#define RAGGED_BEGIN_TARGET(features)
-#define RAGGED_END_TARGET
+#define RAGGED_TARGET(features)  // MSVC needs nothing, and _build.py gives clang these features as flags
 #endif
 
 namespace ragged::cpu {
