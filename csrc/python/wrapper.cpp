@@ -204,8 +204,9 @@ void follow(const Tensor& wrapper, const Tensor& rows, py::handle type, py::hand
 // A custom Function marks each view that it returns, even if it has no gradient.
 bool is_view_of_rows(const Tensor& wrapper) {
   const auto* view = autograd::impl::get_view_autograd_meta(wrapper);
-  return view && view->has_bw_view() && view->get_creation_meta() == autograd::CreationMeta::DEFAULT &&
-         view->get_backward_view().has_view_fn() && typeid(view->get_backward_view().view_fn()) == typeid(WrapAgain);
+  if (!view || !view->has_bw_view() || view->get_creation_meta() != autograd::CreationMeta::DEFAULT) return false;
+  const autograd::ViewInfo& info = view->get_backward_view();
+  return info.has_view_fn() && dynamic_cast<const WrapAgain*>(&info.view_fn());
 }
 
 bool has_own_history(const Tensor& wrapper) {
