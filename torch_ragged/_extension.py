@@ -32,9 +32,8 @@ _GET_A_COMPILER = {
 
 def _build(target: Path) -> None:
     """Compiles the shipped sources for the running torch, and replaces ``target`` only when that is done."""
-    from torch.utils.cpp_extension import get_cxx_compiler
-
-    if not shutil.which((compiler := get_cxx_compiler()).split()[0]):
+    compiler = os.environ.get("CXX", "cl" if sys.platform == "win32" else "c++")  # as torch chooses it
+    if not shutil.which(compiler.split()[0]):
         raise ImportError(
             f"torch_ragged must be built for torch {torch.__version__}, but there is no C++ compiler '{compiler}'. "
             f"Run: {_GET_A_COMPILER}"
