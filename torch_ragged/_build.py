@@ -181,7 +181,7 @@ class Build(cpp_extension.BuildExtension):
         self.compiler.src_extensions = [*self.compiler.src_extensions, ".h"]
         compiled = self.compile_alone(ext, str(header), folder)
         # The compiler looks for the compiled form beside the header.
-        for name, target in {header.name: header, f"{header.name}.gch": compiled}.items():
+        for name, target in {header.name: str(header), f"{header.name}.gch": compiled}.items():
             (folder / name).unlink(missing_ok=True)
             (folder / name).symlink_to(target)
         ext.extra_compile_args["cxx"] += ["-include", str(folder / header.name), "-Winvalid-pch"]
