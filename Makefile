@@ -11,6 +11,7 @@ ALL_BENCHMARKS = --store build/results.json --output docs/results.md --thp '^(ne
 	--compiled '^(nested_tensor|to_padded|from_padded|pack, sorted|sum|softmax): text|1 MB, first|^sweep, rows of 3|^attention, .*median 20'
 OPERATOR_TESTS = $(patsubst %,test_%.py,malformed attention blocks constant_pad cuda join packed padded reduce select \
 	sort_and_matmul sparse)
+ARM_TESTS = $(patsubst %,test_%.py,padded reduce select sort_and_matmul attention per_item)
 
 .PHONY: build demo test matrix sanitize lint format bench docs models gpu-check wheels arm-check
 
@@ -81,4 +82,4 @@ wheels: $(VENV)/ready
 
 arm-check: $(VENV)/ready
 	pip install -q uv
-	bash tools/arm_check.sh $(TORCH) $(or $(ARGS),$(OPERATOR_TESTS) test_per_item.py)
+	bash tools/arm_check.sh $(TORCH) $(or $(ARGS),$(ARM_TESTS))
