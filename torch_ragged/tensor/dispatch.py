@@ -46,6 +46,9 @@ def dispatch(func: Function, args: Args, kwargs: Kwargs | None = None) -> Any:
 
 
 def is_machinery(module: str) -> bool:
+    """For the module that asks a batch for its sizes."""
+    if module == "torch.nn.attention.flex_attention":  # torch 2.11 would go on, and fail deep in the compiler
+        raise NotImplementedError("flex_attention does not support a RaggedTensor. Use scaled_dot_product_attention.")
     return module.startswith(_NEED_PADDED_SIZES)
 
 
