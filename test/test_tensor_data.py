@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from support import assert_same, leaf, make, offsets_of, padded_reference, run_python
-from torch._subclasses import FakeTensorMode
 from torch.utils.data import DataLoader
 
 import torch_ragged as nested
@@ -209,7 +208,9 @@ def test_importing_does_not_import_the_compiler():
     assert done.stdout.strip() == "set()", done.stderr
 
 
-@pytest.mark.parametrize("device", ["mps", "xpu"])
-def test_a_move_to_another_kind_of_device_raises(device):
-    with FakeTensorMode(), pytest.raises(RuntimeError, match=f"cannot move to {device}"):
-        nested.as_nested_tensor(torch.ones(2, 3)).to(device)
+def test_a_move_to_another_kind_of_device_raises():
+    """torch's lazy device stands for MPS and XPU, since each build of torch has it."""
+    code = (
+        "import torch._lazy.ts_backend as lazy, torch_ragged; lazy.init(); torch_ragged.nested_tensor([[1]]).to('lazy')"
+    )
+    assert "cannot move to lazy" in run_python(code).stderr

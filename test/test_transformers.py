@@ -70,6 +70,7 @@ def test_other_kinds_of_model_run_batched(family):
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "mistral"])
+@pytest.mark.filterwarnings("ignore:per_item")  # it loops or splits
 def test_holes_embeddings_and_given_positions(family):
     plain, model = pair(family)
     real = padded(items_of())["attention_mask"].bool()
@@ -120,6 +121,7 @@ def test_the_balance_of_experts_spans_the_batch():
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.filterwarnings("ignore:per_item")  # it loops or splits
 def test_an_answer_is_chosen_among_real_tokens(side):
     plain, model = pair("distilbert", "AutoModelForQuestionAnswering")
     items, starts = items_of(), torch.tensor([4, 0, 7, 99])

@@ -29,6 +29,7 @@ class Contrastive(hf.BertPreTrainedModel):
         return nn.functional.cross_entropy(pooled[:2] @ pooled[2:].T, torch.arange(2)), states.mean(1)
 
 
+@pytest.mark.filterwarnings("ignore:per_item")  # it loops or splits
 def test_a_head_of_ones_own_sees_the_whole_batch():
     plain, items = Contrastive(tiny("bert").config).double().eval(), items_of()
     model, inputs = unpad(copy.deepcopy(plain)), padded(items)
@@ -48,6 +49,7 @@ class Similar(hf.BertModel):
         return states[attention_mask.bool()] if joins else pooled @ pooled.T
 
 
+@pytest.mark.filterwarnings("ignore:per_item")  # it loops or splits
 def test_a_forward_that_compares_items_never_runs_on_one():
     plain, inputs = Similar(tiny("bert").config).eval(), padded(items_of())
     close(unpad(copy.deepcopy(plain))(**inputs), plain(**inputs))
