@@ -78,7 +78,6 @@ def test_columns_as_positions_in_one_call_of_two(numbered):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-@pytest.mark.filterwarnings("ignore:per_item")  # it loops or splits
 def test_a_chunk_of_nothing_but_padding_takes_no_position(mode):
     (plain, model), items, cache = pair("gpt2", LM), items_of(), None
     ids, mask = padded(items, "left").values()

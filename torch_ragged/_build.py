@@ -152,7 +152,8 @@ class Build(cpp_extension.BuildExtension):
         has_cuda = any(source.endswith(".cu") for source in ext.sources)
         ext.sources = grouped(ext.sources, root, folder)
         label = f"torch_ragged: building once for torch {torch.__version__}, {'with' if has_cuda else 'without'} CUDA"
-        with progress(f"{label} (some minutes)"):
+        is_first = not Path(self.get_ext_fullpath(ext.name)).exists()
+        with progress(f"{label} (some minutes)" if is_first else "torch_ragged: compiling what has changed"):
             if sys.platform != "win32" and (root / "torch_headers.h").exists():
                 self.compile_for_each_instruction_set(ext, folder)
                 self.precompile(ext, root / "torch_headers.h", folder)
