@@ -14,7 +14,8 @@ Kwargs = dict[str, Any]
 _IN_PLACE_OPERATORS = {
     f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul".split()
 } | {"__setitem__"}
-_NO_NUMBERS = {int, float, bool, str, type(None), Tensor}
+PLAIN_OPTIONS: frozenset[type] = frozenset({int, float, bool, str, type(None)})
+_NO_NUMBERS = PLAIN_OPTIONS | {Tensor}
 _SEQUENCES, _CONTAINERS = (list, tuple), (list, tuple, slice, dict)  # a union would be built anew for each check
 # They end in an underscore, but leave the values alone.
 _OF_HISTORY = {"requires_grad_", "detach_", "share_memory_"}

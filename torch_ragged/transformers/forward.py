@@ -12,8 +12,9 @@ from transformers.utils import ModelOutput
 
 from .._private import is_compiling
 from ..mapping.state import CALL_ERRORS
-from ..tensor import RaggedTensor, as_nested_tensor, is_nested
+from ..tensor import RaggedTensor, is_nested
 from ..tensor.errors import Refused
+from ..tensor.functions import as_ours
 from . import cache as caches
 from .attention import NAME
 from .inputs import (
@@ -47,11 +48,7 @@ def unpadded_forward(model: Any, forward: Callable[..., Any], signature: Any, /,
     is_unclear = len(args) > len(names) or any([name in kwargs for name in names[: len(args)]])
     if state.is_running or is_one_item or is_unclear:
         return forward(*args, **kwargs)
-    given = {
-        name: as_nested_tensor(x) if isinstance(x, Tensor) and not isinstance(x, RaggedTensor) and x.is_nested else x
-        for name, x in [*zip(names, args, strict=False), *kwargs.items()]
-        if x is not None
-    }
+    given = {name: as_ours(x) for name, x in [*zip(names, args, strict=False), *kwargs.items()] if x is not None}
     try:
         try:
             return _served(model, forward, signature, given)

@@ -10,7 +10,7 @@ from torch.nn import Parameter
 from ..._extension import _C
 from .. import rules, saving
 from ..aliasing import note_write
-from ..arguments import Args, Kwargs, leaves, mapped, written_by
+from ..arguments import PLAIN_OPTIONS, Args, Kwargs, leaves, mapped, written_by
 from ..batch import plain
 from ..checks import expected
 from ..dispatch import apply_rule, with_usual_names
@@ -23,8 +23,7 @@ from ..sizes import LowerLength, of_level_below
 from ..type import NestedRaggedTensor, RaggedTensor, ragged_dim
 
 NESTED_RULES: dict[Function, Function] = {}
-_OPTIONS: frozenset[type] = frozenset({int, float, bool, str, type(None)})
-_PARAMETERS = _OPTIONS | {Tensor, Parameter}
+_PARAMETERS = PLAIN_OPTIONS | {Tensor, Parameter}
 _questions = rules.questions
 # These ordinary rules need only the rows, and whatever structure they have.
 _FOR_ANY_STRUCTURE = {
@@ -112,7 +111,7 @@ def on_level_below(func: Function, args: Args, kwargs: Kwargs, broadcasts: bool 
             raise not_for_levels(func, "across the items of the level below")
         return covered(part, model._structure.outer)
 
-    if _is_only_batch(args, kwargs, _OPTIONS if broadcasts else _PARAMETERS):
+    if _is_only_batch(args, kwargs, PLAIN_OPTIONS if broadcasts else _PARAMETERS):
         lower = batches[id(model)][1]
         result = (apply_nested_rule if has_levels(lower) else apply_rule)(func, (lower, *args[1:]), kwargs)
     else:

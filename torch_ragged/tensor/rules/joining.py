@@ -15,8 +15,8 @@ from ..arguments import has_numbers
 from ..batch import Batch, first_structure, is_ragged, widened_on_cpu
 from ..blocks import lines_along, shifted, with_last
 from ..checks import expected, known, wrapped_dim
-from ..constructors import as_nested_tensor
 from ..errors import unsupported
+from ..functions import as_ours
 from ..items import joined
 from ..keys import indexed
 from ..length import Length, Size, at_least, at_most
@@ -71,7 +71,7 @@ def concatenated(tensors: Sequence[Any], dim: int) -> Batch:
 
 @rule("cat concat concatenate", torch.ops.ragged.cat, torch.ops.ragged.cat.default)
 def cat(func: Function, tensors: Sequence[Any], dim: int = 0) -> Tensor:
-    tensors = [as_nested_tensor(x) if not is_ragged(x) and x.is_nested else x for x in tensors]
+    tensors = list(map(as_ours, tensors))
     kept = [x for x in tensors if is_ragged(x) or x.dim() != 1 or not known(x.shape[0] == 0)]
     structure, rank = first_structure(*kept), next(filter(is_ragged, kept)).dim()
     dim = wrapped_dim(dim, rank)

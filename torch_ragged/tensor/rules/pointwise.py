@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..aliasing import note_write, rows_to_write
+from ..arguments import PLAIN_OPTIONS
 from ..batch import Batch, each_tensor, is_ragged, unwrap, wrap
 from ..errors import unsupported
 from ..number import Number
@@ -44,7 +45,6 @@ OPERATORS = [*ARITHMETIC, *(f"r{name}" for name in ARITHMETIC), *"eq ne lt le gt
 
 
 _PLAIN_NUMBERS, _PLAIN_TENSORS = (int, float, bool), (Tensor, torch.nn.Parameter)
-_PLAIN_OPTIONS = frozenset({int, float, bool, str, type(None)})
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
@@ -79,7 +79,7 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
                 return _finished(x, rows := unwrap(x), func(rows, other))
     if kwargs.get("inplace"):
         return in_place(func, *args, **kwargs)
-    if len(args) == 1 and type(x := args[0]) is RaggedTensor and _PLAIN_OPTIONS.issuperset(map(type, kwargs.values())):
+    if len(args) == 1 and type(x := args[0]) is RaggedTensor and PLAIN_OPTIONS.issuperset(map(type, kwargs.values())):
         return _finished(x, own := unwrap(x), func(own, **kwargs))
     if (out := kwargs.pop("out", None)) is not None:
         return write_out(func, out, pointwise(func, *args, **kwargs))
